@@ -1,0 +1,168 @@
+package cluster
+
+import (
+	"context"
+	"errors"
+	"io"
+	"strings"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/peer"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+// kind decides where a call goes and how readily it is abandoned.
+type kind uint8
+
+const (
+	write kind = iota
+	pointRead
+	rangeRead
+	stream
+)
+
+func kindOf(request any) kind {
+	if r, ok := request.(*pb.RangeRequest); ok && len(r.RangeEnd) > 0 {
+		return rangeRead
+	}
+	if fault.ReadOnly(request) {
+		return pointRead
+	}
+	return write
+}
+
+// call is one attempt on one member.
+type call struct {
+	kind            kind
+	began, deadline time.Time
+	member          *member
+	token           *string
+	ctx             context.Context // the caller's, cancellable, with the metadata
+	cancel          context.CancelCauseFunc
+	peer            peer.Peer // empty if gRPC opened no stream
+}
+
+// Invoke makes one attempt at a unary call.
+func (c *Cluster) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
+	token, err := c.signIn(ctx)
+	if err != nil {
+		return err
+	}
+	return c.invoke(ctx, token, method, request, reply, opts...)
+}
+
+func (c *Cluster) invoke(ctx context.Context, token *string, method string, request, reply any, opts ...grpc.CallOption) error {
+	call, failure := c.begin(ctx, kindOf(request), token)
+	if failure != nil {
+		return failure
+	}
+	defer call.cancel(nil)
+	opts = append(opts[:len(opts):len(opts)], grpc.Peer(&call.peer))
+	err := call.member.conn.Load().Invoke(call.ctx, method, request, reply, opts...)
+	call.member.untrack(call, err == nil)
+	if err == nil {
+		return nil
+	}
+	failure = c.explain(ctx, call, err)
+	if call.peer.Addr == nil && neverConnected(err) {
+		if call.ctx.Err() == nil {
+			c.markDown(call.member, err)
+		}
+		return failure.Unsent()
+	}
+	return failure
+}
+
+// neverConnected recognises gRPC's words for a call that found no connection.
+// An empty peer alone would not do: an interceptor may drop call options.
+func neverConnected(err error) bool {
+	message := rpctypes.ErrorDesc(err)
+	return strings.Contains(message, "connection error") || strings.Contains(message, "while waiting for")
+}
+
+func (c *Cluster) begin(ctx context.Context, kind kind, token *string) (*call, *fault.Error) {
+	m, failure := c.pick(kind)
+	if err := ctx.Err(); err != nil && (failure == nil || failure.Transient) {
+		failure = fault.Classify(ctx, err).Unsent()
+	}
+	if failure != nil {
+		return nil, failure
+	}
+	call := &call{kind: kind, began: time.Now(), member: m, token: token}
+	call.deadline, _ = ctx.Deadline()
+	// Streams do not require a leader: clientv3 would end a watch for good.
+	call.ctx, call.cancel = context.WithCancelCause(withToken(ctx, token, kind != stream))
+	m.track(call)
+	return call, nil
+}
+
+// explain classifies the failure of a call and acts on what it shows.
+func (c *Cluster) explain(ctx context.Context, call *call, err error) *fault.Error {
+	failure := fault.Classify(ctx, err)
+	switch {
+	case c.session.expire(call.token, failure):
+		failure.Transient = true
+	case errors.Is(failure, rpctypes.ErrNoLeader), errors.Is(failure, rpctypes.Error(rpctypes.ErrGRPCNotSupportedForLearner)):
+		c.markDown(call.member, err)
+	case failure.Refused || !failure.Transient:
+	case c.ctx.Err() != nil:
+		return fault.Closed()
+	default:
+		if cause, ok := errors.AsType[*fault.Error](context.Cause(call.ctx)); ok {
+			return cause
+		}
+	}
+	return failure
+}
+
+// NewStream makes one attempt to open a stream. The stream fails with a
+// transient error if its member is set aside or its token has expired.
+func (c *Cluster) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	token, err := c.signIn(ctx)
+	if err != nil {
+		return nil, err
+	}
+	call, failure := c.begin(ctx, stream, token)
+	if failure != nil {
+		return nil, failure
+	}
+	context.AfterFunc(call.ctx, func() { call.member.untrack(call, false) })
+	s := &clientStream{cluster: c, ctx: ctx, call: call}
+	if s.ClientStream, err = call.member.conn.Load().NewStream(call.ctx, desc, method, opts...); err != nil {
+		return nil, s.end(err)
+	}
+	return s, nil
+}
+
+type clientStream struct {
+	grpc.ClientStream
+	cluster *Cluster
+	ctx     context.Context
+	call    *call
+}
+
+func (s *clientStream) RecvMsg(message any) error {
+	if err := s.ClientStream.RecvMsg(message); err != nil {
+		return s.end(err)
+	}
+	// etcd refuses a watch in band, and a stream keeps the token that it was
+	// opened with, so only a new stream helps.
+	if r, ok := message.(*pb.WatchResponse); ok && r.Canceled && r.Created {
+		if s.cluster.session.expire(s.call.token, fault.WatchRefusal(r.CancelReason)) {
+			return s.end(fault.Unavailable("the auth token expired"))
+		}
+	}
+	return nil
+}
+
+func (s *clientStream) end(err error) error {
+	defer s.call.cancel(nil)
+	if errors.Is(err, io.EOF) {
+		return io.EOF
+	}
+	return s.cluster.explain(s.ctx, s.call, err)
+}

@@ -1,0 +1,49 @@
+// Package op spells the parts of etcd's requests.
+package op
+
+import (
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// ModRevisionIs holds while key is at revision; 0 means absent.
+func ModRevisionIs(key []byte, revision int64) *pb.Compare {
+	return &pb.Compare{Key: key, Target: pb.Compare_MOD, TargetUnion: &pb.Compare_ModRevision{ModRevision: revision}}
+}
+
+// Range wraps a read.
+func Range(r *pb.RangeRequest) *pb.RequestOp {
+	return &pb.RequestOp{Request: &pb.RequestOp_RequestRange{RequestRange: r}}
+}
+
+// Put wraps a put.
+func Put(r *pb.PutRequest) *pb.RequestOp {
+	return &pb.RequestOp{Request: &pb.RequestOp_RequestPut{RequestPut: r}}
+}
+
+// Delete deletes one key.
+func Delete(key []byte) *pb.RequestOp {
+	return &pb.RequestOp{Request: &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: &pb.DeleteRangeRequest{Key: key}}}
+}
+
+// Txn wraps a nested transaction.
+func Txn(r *pb.TxnRequest) *pb.RequestOp {
+	return &pb.RequestOp{Request: &pb.RequestOp_RequestTxn{RequestTxn: r}}
+}
+
+// Found returns what a read of one key found, or nil.
+func Found(r *pb.RangeResponse) *mvccpb.KeyValue {
+	if kvs := r.GetKvs(); len(kvs) > 0 {
+		return kvs[0]
+	}
+	return nil
+}
+
+// PrefixRange returns the bounds of the keys that start with prefix.
+func PrefixRange(prefix string) (start, end string) {
+	if prefix == "" {
+		return "\x00", "\x00"
+	}
+	return prefix, clientv3.GetPrefixRangeEnd(prefix)
+}
