@@ -1,0 +1,159 @@
+package txn
+
+import (
+	"bytes"
+	"context"
+	"errors"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/modrev-kv/modrev/internal/batch"
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/op"
+	"github.com/modrev-kv/modrev/internal/telemetry"
+)
+
+const (
+	// maxSharedBytes is below minServerReceiveLimit, so that a batch that is
+	// too large is refused in words that leave no doubt.
+	maxSharedBytes = 448 << 10
+	// opOverhead covers the tags, lengths and numbers around a key.
+	opOverhead = 32
+)
+
+// sharer sends queued transactions as the children of one. Each child keeps
+// its own comparisons, so each caller gets its own verdict. One flat
+// transaction would be cheaper to encode, but a single lost comparison would
+// fail everyone in it.
+type sharer struct {
+	batch.Queue[child, pb.TxnResponse]
+	kv         pb.KVClient
+	metrics    *telemetry.Metrics
+	ops, bytes batch.Limit
+}
+
+// child is a transaction that owns its memory.
+type child struct {
+	*pb.TxnRequest
+	bytes int
+}
+
+func newSharer(kv pb.KVClient, metrics *telemetry.Metrics) *sharer {
+	s := &sharer{kv: kv, metrics: metrics}
+	s.Plan, s.Send = s.plan, s.send
+	return s
+}
+
+// join returns neither reply nor error if t should be sent alone.
+func (s *sharer) join(ctx context.Context, t *pb.TxnRequest) (*pb.TxnResponse, error) {
+	c := child{TxnRequest: t}
+	for _, compare := range t.Compare {
+		c.bytes += 3 * (len(compare.Key) + opOverhead) // compared, written and read
+	}
+	for _, o := range t.Success {
+		c.bytes += len(o.GetRequestPut().GetValue())
+	}
+	if 2*c.bytes > s.bytes.Get(maxSharedBytes) || len(t.Compare)+2 > s.ops.Get(batch.DefaultOps) {
+		return nil, nil
+	}
+	// A caller that cancels takes its values back while the batch goes on.
+	for _, o := range t.Success {
+		if put := o.GetRequestPut(); put != nil {
+			put.Value = bytes.Clone(put.Value)
+		}
+	}
+	return s.Join(ctx, c)
+}
+
+func (s *sharer) plan() func(child) batch.Placement {
+	maxOps, maxBytes := s.ops.Get(batch.DefaultOps), s.bytes.Get(maxSharedBytes)
+	var total weight
+	claimed := claims{}
+	return func(c child) batch.Placement {
+		grown := total.plus(c)
+		if grown.ops() > maxOps || grown.bytes > maxBytes {
+			return batch.NextBatch
+		}
+		if !claimed.admit(c.TxnRequest) {
+			return batch.Alone // waiting would let a hot key through one write at a time
+		}
+		total = grown
+		return batch.InBatch
+	}
+}
+
+func (s *sharer) send(ctx context.Context, children []child) ([]*pb.TxnResponse, error) {
+	s.metrics.Batch(ctx, "write", len(children))
+	var total weight
+	parent := &pb.TxnRequest{Success: make([]*pb.RequestOp, len(children))}
+	for i, c := range children {
+		parent.Success[i], total = op.Txn(c.TxnRequest), total.plus(c)
+	}
+	reply, err := s.kv.Txn(ctx, parent)
+	if err != nil {
+		failure := fault.Classify(ctx, err)
+		switch {
+		case !failure.Refused || failure.Transient:
+			return nil, failure
+		case errors.Is(failure, rpctypes.ErrTooManyOps):
+			s.ops.Refused(total.ops())
+		case errors.Is(failure, ErrTooLarge):
+			s.bytes.Refused(total.bytes)
+		}
+		return nil, nil // alone, each learns whether it was at fault
+	}
+	var replies []*pb.TxnResponse
+	for _, r := range reply.Responses {
+		if nested := r.GetResponseTxn(); nested != nil {
+			nested.Header = reply.Header // its own holds no revision
+			replies = append(replies, nested)
+		}
+	}
+	if len(replies) != len(children) {
+		return nil, fault.Unavailable("the reply to a shared write is incomplete")
+	}
+	return replies, nil
+}
+
+// weight is what a batch counts against etcd's limits.
+type weight struct{ children, widest, bytes int }
+
+func (w weight) plus(c child) weight {
+	return weight{w.children + 1, max(w.widest, len(c.Compare)), w.bytes + c.bytes}
+}
+
+func (w weight) ops() int { return w.children + w.widest }
+
+// claims holds the keys that a batch compares, and whether it writes each.
+// Every comparison sees the state before the whole batch, so no child may
+// write a key that another compares.
+type claims map[string]bool
+
+// admit claims t's keys unless they clash. t compares each key that it writes.
+func (c claims) admit(t *pb.TxnRequest) bool {
+	for _, compare := range t.Compare {
+		if c[string(compare.Key)] {
+			return false
+		}
+	}
+	for _, o := range t.Success {
+		if _, compared := c[string(writtenKey(o))]; compared {
+			return false
+		}
+	}
+	for _, compare := range t.Compare {
+		c[string(compare.Key)] = false
+	}
+	for _, o := range t.Success {
+		c[string(writtenKey(o))] = true
+	}
+	return true
+}
+
+func writtenKey(o *pb.RequestOp) []byte {
+	if put := o.GetRequestPut(); put != nil {
+		return put.Key
+	}
+	return o.GetRequestDeleteRange().Key
+}
