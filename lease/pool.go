@@ -1,0 +1,131 @@
+package lease
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+
+	"github.com/modrev-kv/modrev/internal/etcdlease"
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/telemetry"
+)
+
+const (
+	// etcd deletes all of a lease's keys in one revision, which stalls it if
+	// they are many.
+	maxKeysPerLease = 1000
+	maxOpenLeases   = 1024
+	maxReplacements = 5
+)
+
+// Pool shares etcd leases among keys of similar expiry. It is safe for
+// concurrent use. It never revokes a lease, so keys outlive it.
+type Pool struct {
+	leases  etcdlease.Client
+	metrics *telemetry.Metrics
+
+	mu   sync.Mutex
+	open []*pooled // oldest first
+}
+
+// pooled is an etcd lease that is granted, or is being.
+type pooled struct {
+	ttl   time.Duration
+	asked time.Time // it expires no sooner than ttl from here
+	keys  int       // guarded by Pool.mu
+
+	granted chan struct{} // closed once id or err is set
+	id      clientv3.LeaseID
+	err     error
+}
+
+// NewPool returns an empty Pool on conn.
+func NewPool(conn grpc.ClientConnInterface, cfg Config) *Pool {
+	return &Pool{leases: etcdlease.New(conn), metrics: telemetry.New(cfg.MeterProvider)}
+}
+
+// Use calls put with an etcd lease, for one key, that lasts at least ttl from
+// now. It lasts longer by at most 5% of ttl, or 1 s if that is more, or 60 s if
+// that is less, beyond etcd's rounding to seconds. If put reports that the
+// lease is gone and nothing was written, Use calls it again with another.
+func (p *Pool) Use(ctx context.Context, ttl time.Duration, put func(clientv3.LeaseID) error) error {
+	if err := etcdlease.CheckTTL(ttl); err != nil {
+		return err
+	}
+	for replaced := 0; ; replaced++ {
+		l, isNew := p.reserve(ttl, time.Now())
+		if isNew {
+			go p.grant(l) // not under ctx: others may be waiting for it
+		}
+		select {
+		case <-l.granted:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+		if l.err != nil {
+			if _, bounded := ctx.Deadline(); bounded && errors.Is(l.err, ErrUnavailable) && replaced < maxReplacements {
+				continue
+			}
+			return l.err
+		}
+		err := put(l.id)
+		if !errors.Is(err, fault.ErrLeaseNotFound) {
+			return err
+		}
+		p.drop(l)
+		if errors.Is(err, ErrOutcomeUnknown) || replaced == maxReplacements {
+			return err
+		}
+	}
+}
+
+// longestLease is the most that may be granted for a key with this ttl. It is
+// the granted length that is bounded, not the time left, because an election
+// restarts every lease in full.
+func longestLease(ttl time.Duration) time.Duration {
+	extra := min(max(ttl/20, time.Second), time.Minute)
+	return etcdlease.RoundUp(ttl) + extra.Truncate(time.Second)
+}
+
+// reserve counts one key against a lease that suits it.
+func (p *Pool) reserve(ttl time.Duration, now time.Time) (l *pooled, isNew bool) {
+	longest := longestLease(ttl)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, l := range slices.Backward(p.open) {
+		if l.keys < maxKeysPerLease && l.ttl <= longest && l.ttl-now.Sub(l.asked) >= ttl {
+			l.keys++
+			return l, false
+		}
+	}
+	p.open = slices.DeleteFunc(p.open, func(l *pooled) bool {
+		return l.keys == maxKeysPerLease || now.Sub(l.asked) > time.Minute+time.Second
+	})
+	if len(p.open) == maxOpenLeases {
+		p.open = slices.Delete(p.open, 0, 1)
+	}
+	l = &pooled{ttl: longest, asked: now, keys: 1, granted: make(chan struct{})}
+	p.open = append(p.open, l)
+	return l, true
+}
+
+func (p *Pool) grant(l *pooled) {
+	defer close(l.granted)
+	ctx := context.Background()
+	if l.id, _, l.err = p.leases.Grant(ctx, l.ttl); l.err != nil {
+		p.drop(l)
+		return
+	}
+	p.metrics.Count(ctx, telemetry.LeaseGrant)
+}
+
+func (p *Pool) drop(l *pooled) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.open = slices.DeleteFunc(p.open, func(open *pooled) bool { return open == l })
+}

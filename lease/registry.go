@@ -1,0 +1,274 @@
+package lease
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/grpc"
+
+	"github.com/modrev-kv/modrev/internal/etcdlease"
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/op"
+	"github.com/modrev-kv/modrev/internal/retry"
+	"github.com/modrev-kv/modrev/internal/telemetry"
+	"github.com/modrev-kv/modrev/txn"
+)
+
+// Registry is a namespace of named leases, kept under one key prefix. It is
+// safe for concurrent use. A name is not empty and holds no slash.
+type Registry struct {
+	conn      grpc.ClientConnInterface
+	kv        pb.KVClient
+	leases    etcdlease.Client
+	committer *txn.Committer
+	prefix    string
+	closed    <-chan struct{}
+	log       *slog.Logger
+	metrics   *telemetry.Metrics
+}
+
+// NewRegistry returns the Registry under prefix. conn must never resend a call.
+func NewRegistry(conn grpc.ClientConnInterface, prefix string, cfg Config) *Registry {
+	return &Registry{
+		conn: conn, kv: pb.NewKVClient(retry.Conn{ClientConnInterface: conn}), leases: etcdlease.New(conn),
+		// Without receipts: a tenure's own etcd lease settles its outcome.
+		committer: txn.NewCommitter(conn, txn.Config{}),
+		prefix:    prefix, closed: cfg.Closed,
+		log: cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)), metrics: telemetry.New(cfg.MeterProvider),
+	}
+}
+
+func (r *Registry) recordKey(name string) string { return r.prefix + name + recordSuffix }
+func (r *Registry) tenureKey(name string) string { return r.prefix + name + tenureSuffix }
+
+func annotate(verb, name string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("modrev: %s lease %s: %w", verb, fault.Key(name), err)
+}
+
+func (r *Registry) read(ctx context.Context, name string) (state, error) {
+	if name == "" || strings.Contains(name, "/") {
+		return state{}, fault.Invalid("a lease's name must not be empty or hold a slash")
+	}
+	reply, err := r.kv.Txn(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{
+		op.Range(&pb.RangeRequest{Key: []byte(r.recordKey(name))}),
+		op.Range(&pb.RangeRequest{Key: []byte(r.tenureKey(name))}),
+	}})
+	if err != nil {
+		return state{}, err
+	}
+	if len(reply.Responses) != 2 {
+		return state{}, fault.Unavailable("the reply is incomplete")
+	}
+	return state{
+		name: name, revision: reply.Header.GetRevision(),
+		record: op.Found(reply.Responses[0].GetResponseRange()), tenure: op.Found(reply.Responses[1].GetResponseRange()),
+	}, nil
+}
+
+// readTenure is read, but fails with ErrLost unless l's tenure stands.
+func (r *Registry) readTenure(ctx context.Context, l Lease) (state, error) {
+	if l.Key == "" {
+		return state{}, ErrLost
+	}
+	s, err := r.read(ctx, l.Name)
+	if err == nil && !s.standing(l) {
+		err = ErrLost
+	}
+	return s, err
+}
+
+// Get returns the lease, with no Holder if it is free, or ErrNotFound.
+func (r *Registry) Get(ctx context.Context, name string) (Lease, error) {
+	s, err := r.read(ctx, name)
+	if err != nil {
+		return Lease{}, annotate("get", name, err)
+	}
+	l, err := s.lease()
+	return l, annotate("get", name, err)
+}
+
+// List returns every lease, held or free, at one revision and in order of
+// name. If some records cannot be decoded, it returns the others and an error.
+func (r *Registry) List(ctx context.Context) ([]Lease, error) {
+	start, end := op.PrefixRange(r.prefix)
+	reply, err := r.kv.Range(ctx, &pb.RangeRequest{Key: []byte(start), RangeEnd: []byte(end)})
+	if err != nil {
+		return nil, fmt.Errorf("modrev: list leases under %s: %w", fault.Key(r.prefix), err)
+	}
+	states := map[string]state{}
+	for _, kv := range reply.Kvs {
+		name, _, _ := strings.Cut(string(kv.Key[len(r.prefix):]), "/")
+		s := states[name]
+		switch string(kv.Key) {
+		case r.recordKey(name):
+			s.record = kv
+		case r.tenureKey(name):
+			s.tenure = kv
+		default:
+			continue // another Registry's, or no lease at all
+		}
+		s.name = name
+		states[name] = s
+	}
+	var leases []Lease
+	for _, name := range slices.Sorted(maps.Keys(states)) {
+		if l, failure := states[name].lease(); failure != nil {
+			err = errors.Join(err, annotate("list", name, failure))
+		} else {
+			leases = append(leases, l)
+		}
+	}
+	return leases, err
+}
+
+// Create begins a tenure of a lease that is new or free, or fails with
+// ErrHeld, whoever the holder is. The tenure lasts d, rounded up to whole
+// seconds, unless it is renewed.
+func (r *Registry) Create(ctx context.Context, name, holder string, d time.Duration) (Lease, error) {
+	t, _, err := r.create(ctx, name, holder, d)
+	return t.Lease, annotate("create", name, err)
+}
+
+// create also returns the revision at which it found the lease held.
+func (r *Registry) create(ctx context.Context, name, holder string, d time.Duration) (tenure, int64, error) {
+	if err := errors.Join(checkHolder(holder), etcdlease.CheckTTL(d)); err != nil {
+		return tenure{}, 0, err
+	}
+	s, err := r.read(ctx, name)
+	if err != nil {
+		return tenure{}, 0, err
+	}
+	var seenAt int64
+	t, err := r.begin(ctx, s, holder, etcdlease.RoundUp(d), func(s state) error {
+		if seenAt = s.revision; s.tenure == nil {
+			return nil
+		}
+		current, err := s.lease()
+		return cmp.Or(err, fmt.Errorf("%w by %s", ErrHeld, fault.Key(current.Holder)))
+	})
+	return t, seenAt, err
+}
+
+func checkHolder(holder string) error {
+	if holder == "" || !utf8.ValidString(holder) {
+		return fault.Invalid("a holder must be UTF-8 and not empty")
+	}
+	return nil
+}
+
+// Transfer ends l's tenure and begins one for holder in the same revision, or
+// fails with ErrLost. The new holder renews it, usually with Get and Keep.
+func (r *Registry) Transfer(ctx context.Context, l Lease, holder string) (Lease, error) {
+	t, err := r.transfer(ctx, l, holder)
+	return t.Lease, annotate("transfer", l.Name, err)
+}
+
+func (r *Registry) transfer(ctx context.Context, l Lease, holder string) (tenure, error) {
+	if err := checkHolder(holder); err != nil {
+		return tenure{}, err
+	}
+	old, err := r.readTenure(ctx, l)
+	if err != nil {
+		return tenure{}, err
+	}
+	if l, err = old.lease(); err != nil {
+		return tenure{}, err
+	}
+	t, err := r.begin(ctx, old, holder, l.Duration, func(s state) error {
+		if !s.standing(l) {
+			return ErrLost
+		}
+		return nil
+	})
+	if err == nil {
+		r.discard(ctx, old.etcdLease())
+	}
+	return t, err
+}
+
+// Renew restarts the Duration of l's tenure, or fails with ErrLost. If the new
+// RenewTime cannot be stored, as on a full database, the renewal still counts
+// and the result has the old one.
+func (r *Registry) Renew(ctx context.Context, l Lease) (Lease, error) {
+	t, err := r.renew(ctx, l, func(tenure) {})
+	return t.Lease, annotate("renew", l.Name, err)
+}
+
+// renew calls renewed as soon as etcd has acknowledged, before it stores RenewTime.
+func (r *Registry) renew(ctx context.Context, l Lease, renewed func(tenure)) (tenure, error) {
+	s, err := r.readTenure(ctx, l)
+	if err != nil {
+		return tenure{}, err
+	}
+	t := tenure{etcdLease: s.etcdLease()}
+	if t.Lease, err = s.lease(); err != nil {
+		return tenure{}, err
+	}
+	if _, t.sent, err = r.leases.Renew(ctx, t.etcdLease); errors.Is(err, fault.ErrLeaseNotFound) {
+		return tenure{}, ErrLost
+	} else if err != nil {
+		return tenure{}, err
+	}
+	renewed(t)
+
+	stamped := t.Lease
+	stamped.RenewTime = now()
+	result, err := r.committer.Commit(ctx, txn.Request{
+		Guards: []txn.Guard{t.Guard()},
+		Writes: []txn.Write{{Key: r.recordKey(l.Name), Value: encodeRecord(stamped), ExpectedRevision: s.record.GetModRevision()}},
+	})
+	if errors.Is(err, txn.ErrGuardFailed) {
+		return tenure{}, ErrLost
+	}
+	if result.Succeeded {
+		t.Lease = stamped
+	}
+	return t, nil
+}
+
+// Delete removes the lease and ends its tenure, whoever holds it, or fails
+// with ErrNotFound. Transitions then starts again; Fence does not.
+func (r *Registry) Delete(ctx context.Context, name string) error {
+	return annotate("delete", name, r.delete(ctx, name))
+}
+
+func (r *Registry) delete(ctx context.Context, name string) error {
+	remove := func(key string, kv *mvccpb.KeyValue) txn.Write {
+		return txn.Write{Key: key, Delete: true, ExpectedRevision: kv.GetModRevision()}
+	}
+	for backoff := retry.Start(); ; {
+		s, err := r.read(ctx, name)
+		if err != nil {
+			return err
+		}
+		if !s.exists() {
+			return ErrNotFound
+		}
+		result, err := r.committer.Commit(ctx, txn.Request{Writes: []txn.Write{
+			remove(r.recordKey(name), s.record), remove(r.tenureKey(name), s.tenure),
+		}})
+		if err != nil {
+			return err
+		}
+		if result.Succeeded {
+			r.discard(ctx, s.etcdLease())
+			return nil
+		}
+		if err := backoff.Wait(ctx, errContended); err != nil {
+			return err
+		}
+	}
+}

@@ -1,0 +1,81 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"strconv"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/op"
+	"github.com/modrev-kv/modrev/internal/retry"
+)
+
+// compactKey is where kube-apiserver's compactors take turns, and where its
+// watch caches learn what was compacted.
+const compactKey = "compact_rev_key"
+
+// Compact discards the whole cluster's history before revision. If that is
+// already gone, it does nothing. Under auth it needs the root role. An API
+// server's watch cache hears only of compactions made by WithCompaction.
+func (s *Store) Compact(ctx context.Context, revision int64) error {
+	if revision <= 0 {
+		return annotateCall("compact", fault.Invalid("revision %d is not positive", revision))
+	}
+	return annotateCall("compact", retry.Ensure(ctx, ErrCompacted, func() error {
+		_, err := pb.NewKVClient(s.cluster).Compact(ctx, &pb.CompactionRequest{Revision: revision})
+		return err
+	}))
+}
+
+// compactRound is what a compactor remembers from one round to the next.
+type compactRound struct {
+	version  int64 // of compactKey
+	revision int64 // of the cluster
+}
+
+func (s *Store) compactLoop() {
+	var last compactRound
+	for {
+		select {
+		case <-time.After(s.settings.compactEvery):
+		case <-s.ctx.Done():
+			return
+		}
+		var err error
+		if last, err = s.compactOnce(last); err != nil && s.ctx.Err() == nil {
+			s.settings.log.Warn("compaction failed", "error", err)
+		}
+	}
+}
+
+// compactOnce compacts to the last round's revision, unless another compactor
+// has taken a turn since then.
+func (s *Store) compactOnce(last compactRound) (compactRound, error) {
+	key := []byte(compactKey)
+	reply, err := s.kv.Txn(s.ctx, &pb.TxnRequest{
+		Compare: []*pb.Compare{{Key: key, Target: pb.Compare_VERSION, TargetUnion: &pb.Compare_Version{Version: last.version}}},
+		Success: []*pb.RequestOp{op.Put(&pb.PutRequest{Key: key, Value: strconv.AppendInt(nil, last.revision, 10)})},
+		Failure: []*pb.RequestOp{op.Range(&pb.RangeRequest{Key: key})},
+	})
+	next := compactRound{version: last.version + 1, revision: reply.GetHeader().GetRevision()}
+	switch {
+	case errors.Is(err, ErrNoSpace):
+		// Nobody can take a turn on a full database, which needs compacting most.
+		next = last
+		if next.revision, err = s.revision(s.ctx); err != nil {
+			return last, err
+		}
+	case err != nil:
+		return last, err
+	case !reply.Succeeded && len(reply.Responses) > 0:
+		next.version = op.Found(reply.Responses[0].GetResponseRange()).GetVersion()
+		return next, nil
+	}
+	if last.revision == 0 {
+		return next, nil
+	}
+	return next, s.Compact(s.ctx, last.revision)
+}

@@ -1,0 +1,123 @@
+package store
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/op"
+	"github.com/modrev-kv/modrev/internal/retry"
+)
+
+// GetOptions are the options of Get and GetMany.
+type GetOptions struct {
+	Revision int64 // 0: the newest
+}
+
+// GetResponse is the result of Get.
+type GetResponse struct {
+	KV       *mvccpb.KeyValue // nil if the key is absent
+	Revision int64            // that was read
+}
+
+// GetManyResponse is the result of GetMany.
+type GetManyResponse struct {
+	Kvs      []*mvccpb.KeyValue // in the order asked for; nil where absent
+	Revision int64              // at which all were read
+}
+
+// Get reads one key. An absent key is no error. Concurrent Gets may share a
+// request, but never one that was sent before they began.
+func (s *Store) Get(ctx context.Context, key string, opts GetOptions) (GetResponse, error) {
+	call := s.metrics.Begin("get")
+	var response GetResponse
+	err := cmp.Or(checkKey(key), checkRevision(opts.Revision))
+	if err == nil {
+		response, err = s.getter.get(ctx, key, opts.Revision)
+	}
+	call.End(ctx, err)
+	if err != nil {
+		return GetResponse{}, annotate("get", key, err)
+	}
+	response.Revision = cmp.Or(opts.Revision, response.Revision)
+	return response, nil
+}
+
+// GetMany reads any number of keys at one revision.
+func (s *Store) GetMany(ctx context.Context, keys []string, opts GetOptions) (GetManyResponse, error) {
+	const rereads = 3
+	call := s.metrics.Begin("get_many")
+	response, err := s.getMany(ctx, keys, opts.Revision)
+	for n := 0; n < rereads && opts.Revision == 0 && errors.Is(err, ErrCompacted); n++ {
+		response, err = s.getMany(ctx, keys, 0)
+	}
+	call.End(ctx, err)
+	return response, annotateCall("get many", err)
+}
+
+func (s *Store) getMany(ctx context.Context, keys []string, revision int64) (GetManyResponse, error) {
+	if err := checkRevision(revision); err != nil {
+		return GetManyResponse{}, err
+	}
+	for i, key := range keys {
+		if err := checkKey(key); err != nil {
+			return GetManyResponse{}, fmt.Errorf("key %d: %w", i, err)
+		}
+	}
+	if len(keys) == 0 && revision == 0 {
+		current, err := s.revision(ctx)
+		return GetManyResponse{Revision: current}, err
+	}
+	response := GetManyResponse{Kvs: make([]*mvccpb.KeyValue, 0, len(keys)), Revision: revision}
+	for size := s.getter.maxKeys(); len(keys) > 0; {
+		chunk := keys[:min(size, len(keys))]
+		var found []*GetResponse
+		err := retry.Do(ctx, func() (err error) {
+			found, err = s.getter.read(ctx, chunk, response.Revision)
+			return err
+		})
+		switch {
+		case err == nil:
+		case len(chunk) == 1:
+			return GetManyResponse{}, fmt.Errorf("%s: %w", fault.Key(chunk[0]), err)
+		case blamesContent(err):
+			size = len(chunk) / 2
+			continue
+		default:
+			return GetManyResponse{}, err
+		}
+		for _, r := range found {
+			response.Kvs = append(response.Kvs, r.KV)
+		}
+		response.Revision, keys = cmp.Or(response.Revision, found[0].Revision), keys[len(chunk):]
+	}
+	return response, nil
+}
+
+// Revision returns the cluster's current revision, linearizably.
+func (s *Store) Revision(ctx context.Context) (int64, error) {
+	call := s.metrics.Begin("revision")
+	revision, err := s.revision(ctx)
+	call.End(ctx, err)
+	return revision, annotateCall("revision", err)
+}
+
+func (s *Store) revision(ctx context.Context) (revision int64, err error) {
+	reply, err := s.kv.Range(ctx, &pb.RangeRequest{Key: []byte{0}, CountOnly: true})
+	if !errors.Is(err, ErrPermission) {
+		return reply.GetHeader().GetRevision(), err
+	}
+	// An empty nested transaction names no key, so any user may send it, and
+	// it goes through raft.
+	err = retry.Do(ctx, func() error {
+		reply, err := pb.NewKVClient(s.cluster).Txn(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{op.Txn(&pb.TxnRequest{})}})
+		revision = reply.GetHeader().GetRevision()
+		return err
+	})
+	return revision, err
+}

@@ -1,0 +1,90 @@
+package store
+
+import (
+	"cmp"
+	"log/slog"
+	"time"
+
+	"go.opentelemetry.io/otel/metric"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+// Option configures Open. The zero Option does nothing.
+type Option struct{ apply func(*settings) error }
+
+type settings struct {
+	sharedRevisions, loneGets, lazy bool
+	receiptPrefix                   string
+	compactEvery                    time.Duration
+	log                             *slog.Logger
+	meters                          metric.MeterProvider
+}
+
+func set(change func(*settings)) Option {
+	return Option{func(s *settings) error {
+		change(s)
+		return nil
+	}}
+}
+
+// WithSharedRevisions sends concurrent writes in one transaction. Each keeps
+// its own verdict, but those that travel together share a revision.
+//
+// Do not use it for keys that a Kubernetes API server watches, or with any
+// other watcher that may resume between two events of a revision: it would lose
+// events. It needs etcd 3.5.33, 3.6.14 or 3.7.1, and Open refuses older ones.
+func WithSharedRevisions() Option {
+	return set(func(s *settings) { s.sharedRevisions = true })
+}
+
+// WithoutSharedGets gives every Get a request of its own. Use it if an
+// interceptor in the dial options must see each caller's context.
+func WithoutSharedGets() Option {
+	return set(func(s *settings) { s.loneGets = true })
+}
+
+// WithReceipts settles the outcome of every write while its context lives and
+// the cluster answers. It keeps at most 1,025 small keys under prefix, which
+// need read and write permission, and which a List or Watch of prefix sees.
+// They go at Close, or a minute after a crash.
+func WithReceipts(prefix string) Option {
+	return Option{func(s *settings) error {
+		if prefix == "" {
+			return fault.Invalid("the receipt prefix is empty")
+		}
+		s.receiptPrefix = prefix
+		return nil
+	}}
+}
+
+// WithCompaction compacts the whole cluster's history every interval, to the
+// revision of the round before. It takes turns with other Stores and with
+// kube-apiserver, whose interval is 5 minutes. Under auth it needs the root role.
+func WithCompaction(interval time.Duration) Option {
+	return Option{func(s *settings) error {
+		if interval < time.Millisecond {
+			return fault.Invalid("the compaction interval %v is under 1ms", interval)
+		}
+		s.compactEvery = interval
+		return nil
+	}}
+}
+
+// WithLazyConnect makes Open return without waiting for a member, for a
+// program that must start while etcd is unreachable. A wrong CA or password
+// then shows in the first call, and the servers' versions are not checked.
+func WithLazyConnect() Option {
+	return set(func(s *settings) { s.lazy = true })
+}
+
+// WithLogger reports changes of state, such as a member set aside or a lease
+// lost. Without it the Store is silent.
+func WithLogger(log *slog.Logger) Option {
+	return set(func(s *settings) { s.log = cmp.Or(log, s.log) })
+}
+
+// WithMeterProvider records OpenTelemetry metrics. No label holds a key.
+func WithMeterProvider(provider metric.MeterProvider) Option {
+	return set(func(s *settings) { s.meters = provider })
+}

@@ -1,0 +1,141 @@
+package store
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/modrev-kv/modrev/internal/cluster"
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+// Status says what a Store is connected to. It holds no secret.
+type Status struct {
+	ClusterID  uint64 // 0 if no member told it
+	Credential Credential
+	Members    []MemberStatus // one for each endpoint
+}
+
+// Credential is the way in which a Store tells etcd who it is.
+type Credential string
+
+// The kinds of credential. A password or a token outranks a certificate.
+const (
+	CredentialNone        Credential = "none"
+	CredentialPassword    Credential = "password"
+	CredentialToken       Credential = "token"
+	CredentialCertificate Credential = "certificate"
+)
+
+// Role is a member's part in the cluster.
+type Role string
+
+// The roles.
+const (
+	RoleUnknown  Role = "unknown"
+	RoleLeader   Role = "leader"
+	RoleFollower Role = "follower"
+	RoleLearner  Role = "learner"
+)
+
+// MemberStatus describes one endpoint. If the member did not tell its status,
+// Err says why, and only Endpoint and Healthy are known.
+type MemberStatus struct {
+	Endpoint    string
+	Healthy     bool  // it answers promptly and has a quorum
+	Err         error // why it is not healthy, or did not tell its status
+	ID          uint64
+	Version     string
+	Role        Role
+	DBSize      int64    // bytes on disk, which is what counts against the quota
+	DBSizeInUse int64    // bytes that a defragmentation would leave
+	Alarms      []string // the cluster's active alarms, such as "NOSPACE"
+}
+
+// Status asks every member how it is, and waits 2 seconds at most. It fails
+// only if ctx has ended or the Store is closed.
+func (s *Store) Status(ctx context.Context) (Status, error) {
+	reports, err := s.cluster.Reports(ctx)
+	if err != nil {
+		return Status{}, annotateCall("status", err)
+	}
+	status := Status{Credential: credential(s.cfg)}
+	for _, r := range reports {
+		status.Members = append(status.Members, memberStatus(r))
+		if id := r.Status.GetHeader().GetClusterId(); id != 0 {
+			status.ClusterID = id
+		}
+	}
+	return status, nil
+}
+
+func credential(cfg clientv3.Config) Credential {
+	switch {
+	case cfg.Username != "" && cfg.Password != "":
+		return CredentialPassword
+	case cfg.Token != "":
+		return CredentialToken
+	case cfg.TLS != nil && (len(cfg.TLS.Certificates) > 0 || cfg.TLS.GetClientCertificate != nil):
+		return CredentialCertificate
+	default:
+		return CredentialNone
+	}
+}
+
+func memberStatus(r cluster.Report) MemberStatus {
+	m := MemberStatus{
+		Endpoint: r.Endpoint, Healthy: r.Healthy, Err: r.Err, ID: r.Status.GetHeader().GetMemberId(),
+		Version: r.Status.GetVersion(), DBSize: r.Status.GetDbSize(), DBSizeInUse: r.Status.GetDbSizeInUse(),
+	}
+	switch {
+	case r.Status == nil:
+		m.Role = RoleUnknown
+	case r.Status.IsLearner:
+		m.Role = RoleLearner
+	case r.Status.Leader == m.ID:
+		m.Role = RoleLeader
+	default:
+		m.Role = RoleFollower
+	}
+	for _, text := range r.Status.GetErrors() {
+		// etcd prints an alarm as a protobuf, whose spacing varies.
+		if _, alarm, ok := strings.Cut(text, "alarm:"); ok && !slices.Contains(m.Alarms, strings.TrimSpace(alarm)) {
+			m.Alarms = append(m.Alarms, strings.TrimSpace(alarm))
+		}
+	}
+	return m
+}
+
+// The oldest patch of each minor version of etcd 3 that is good enough.
+var (
+	// Older ones can report watch progress that is ahead of the events.
+	oldestSupported = map[int]int{5: 22, 6: 2}
+	// Older ones do not count nested writes against the quota.
+	oldestForSharing = map[int]int{5: 33, 6: 14, 7: 1}
+)
+
+func (s *Store) checkVersions(ctx context.Context) error {
+	oldest, purpose := oldestSupported, "supported"
+	if s.settings.sharedRevisions {
+		oldest, purpose = oldestForSharing, "safe for WithSharedRevisions"
+	} else if !s.cfg.RejectOldCluster {
+		return nil
+	}
+	reports, err := s.cluster.Reports(ctx)
+	for _, r := range reports {
+		if version := r.Status.GetVersion(); tooOld(version, oldest) {
+			return fault.Invalid("%w: etcd %s at %s is too old to be %s", clientv3.ErrOldCluster, version, r.Endpoint, purpose)
+		}
+	}
+	return err
+}
+
+// tooOld is false for a version that it cannot read.
+func tooOld(version string, oldest map[int]int) bool {
+	var minor, patch int
+	_, err := fmt.Sscanf(version, "3.%d.%d", &minor, &patch)
+	return err == nil && (minor < 5 || patch < oldest[minor])
+}

@@ -1,0 +1,136 @@
+// Package store is a Kubernetes-style key-value store on etcd's gRPC API.
+//
+// Keys and values are bytes, and are never cleaned or re-encoded. A prefix is a
+// byte prefix; the empty one selects everything. Reads are linearizable.
+// Arguments are the caller's again when a call returns, and results are the
+// caller's to keep or change.
+//
+// A write compares the key's mod revision and ends in one of four ways:
+//
+//   - Succeeded: it was applied exactly once, at Revision.
+//   - Not Succeeded, and no error: it lost the comparison and was not applied.
+//   - An error that is [ErrOutcomeUnknown]: it may have been applied, or may
+//     yet be. Test for this first, for it can accompany any other class.
+//   - Any other error: it was not applied and never will be.
+//
+// Calls retry what is safe to retry until their context ends, or for 30 seconds
+// if it has no deadline. Watches and waits go on until their context ends.
+package store
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"sync"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/modrev-kv/modrev/internal/cluster"
+	"github.com/modrev-kv/modrev/internal/etcdlease"
+	"github.com/modrev-kv/modrev/internal/retry"
+	"github.com/modrev-kv/modrev/internal/scan"
+	"github.com/modrev-kv/modrev/internal/telemetry"
+	"github.com/modrev-kv/modrev/lease"
+	"github.com/modrev-kv/modrev/txn"
+)
+
+// Store is a connection to one etcd cluster. It is safe for concurrent use.
+type Store struct {
+	cfg      clientv3.Config
+	settings settings
+	metrics  *telemetry.Metrics
+
+	cluster   *cluster.Cluster // never resends
+	retrying  retry.Conn       // resends what is safe to
+	kv        pb.KVClient      // on retrying
+	getter    *getter
+	scanner   *scan.Scanner
+	committer *txn.Committer
+	turns     turns
+	leases    etcdlease.Client
+	pool      *lease.Pool
+
+	ctx       context.Context // ends when Close begins
+	stop      context.CancelFunc
+	unobserve func()
+	workers   sync.WaitGroup
+	closeOnce sync.Once
+}
+
+// Open connects to the cluster. It returns once a member has shown that it has
+// a quorum and has accepted the password, if there is one. It waits until ctx
+// ends or cfg.DialTimeout passes, or 10 seconds with neither, and then says
+// what was wrong with each endpoint. ctx bounds only the opening; the end of
+// cfg.Context closes the Store.
+//
+// The Store has its own retries and logging, so it ignores cfg's Logger,
+// LogConfig, MaxUnaryRetries and Backoff fields.
+func Open(ctx context.Context, cfg clientv3.Config, opts ...Option) (*Store, error) {
+	s, err := newStore(cfg, opts)
+	if err != nil {
+		return nil, fmt.Errorf("modrev: open: %w", err)
+	}
+	if !s.settings.lazy {
+		if err = s.cluster.Await(ctx); err == nil {
+			err = s.checkVersions(ctx)
+		}
+		if err != nil {
+			s.shutDown()
+			return nil, fmt.Errorf("modrev: open: %w", err)
+		}
+	}
+	if s.settings.compactEvery > 0 {
+		s.workers.Go(s.compactLoop)
+	}
+	if cfg.Context != nil {
+		unhook := context.AfterFunc(cfg.Context, s.shutDown)
+		context.AfterFunc(s.ctx, func() { unhook() })
+	}
+	return s, nil
+}
+
+func newStore(cfg clientv3.Config, opts []Option) (*Store, error) {
+	s := &Store{cfg: cfg, settings: settings{log: slog.New(slog.DiscardHandler)}}
+	for _, opt := range opts {
+		if opt.apply == nil {
+			continue
+		}
+		if err := opt.apply(&s.settings); err != nil {
+			return nil, err
+		}
+	}
+	var err error
+	if s.cluster, err = cluster.New(cfg, s.settings.log); err != nil {
+		return nil, err
+	}
+	s.ctx, s.stop = context.WithCancel(context.Background())
+	s.metrics = telemetry.New(s.settings.meters)
+	s.unobserve = s.metrics.ObserveMembers(s.cluster.Health)
+	s.retrying = retry.Conn{ClientConnInterface: s.cluster}
+	s.kv = pb.NewKVClient(s.retrying)
+	s.getter = newGetter(pb.NewKVClient(s.cluster), s.metrics, !s.settings.loneGets)
+	s.scanner = scan.New(s.kv, cfg.MaxCallRecvMsgSize)
+	s.committer = txn.NewCommitter(s.cluster, txn.Config{ReceiptPrefix: s.settings.receiptPrefix, MeterProvider: s.settings.meters})
+	s.leases = etcdlease.New(s.cluster)
+	s.pool = lease.NewPool(s.cluster, s.leaseConfig())
+	return s, nil
+}
+
+// Close removes the Store's receipts and ends its calls, watches and Holds
+// with ErrClosed. Keys keep their TTLs, and tenures run out. Close may be
+// called more than once.
+func (s *Store) Close() error {
+	s.shutDown()
+	return nil
+}
+
+func (s *Store) shutDown() {
+	s.closeOnce.Do(func() {
+		s.stop()
+		s.unobserve()
+		s.committer.Close()
+		s.cluster.Close()
+		s.workers.Wait()
+	})
+}

@@ -1,0 +1,108 @@
+package store
+
+import (
+	"context"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/txn"
+)
+
+// PutOptions are the options of OptimisticPut.
+type PutOptions struct {
+	GetOnFailure bool             // asks for the winner of a lost comparison
+	LeaseID      clientv3.LeaseID // attaches the key to an etcd lease
+	// TTL makes the key expire, no sooner than this long after the call began.
+	// It is between 1ms and 10 years, and excludes LeaseID. With neither, the
+	// put removes any expiry.
+	TTL    time.Duration
+	Guards []txn.Guard
+}
+
+// DeleteOptions are the options of OptimisticDelete.
+type DeleteOptions struct {
+	GetOnFailure bool // asks for the winner of a lost comparison
+	Guards       []txn.Guard
+}
+
+// PutResponse is the verdict on an OptimisticPut.
+type PutResponse struct {
+	KV        *mvccpb.KeyValue // the winner, with GetOnFailure; nil if absent, and on success
+	Succeeded bool
+	Revision  int64 // of the write, or at which the comparison was lost
+}
+
+// DeleteResponse is the verdict on an OptimisticDelete.
+type DeleteResponse struct {
+	KV        *mvccpb.KeyValue // the winner, with GetOnFailure; nil if absent, and on success
+	Succeeded bool
+	Revision  int64 // of the delete, or at which the comparison was lost
+}
+
+// OptimisticPut writes key if its mod revision is expectedRevision; 0 means
+// that it must not exist. The package comment lists the four outcomes.
+func (s *Store) OptimisticPut(ctx context.Context, key string, value []byte, expectedRevision int64, opts PutOptions) (PutResponse, error) {
+	call := s.metrics.Begin("put")
+	write := txn.Write{Key: key, Value: value, ExpectedRevision: expectedRevision, LeaseID: opts.LeaseID}
+	result, _, err := s.writeOne(ctx, write, opts.TTL, opts.Guards, opts.GetOnFailure)
+	call.EndWrite(ctx, result.Succeeded, err)
+	return PutResponse{KV: winner(result), Succeeded: result.Succeeded, Revision: result.Revision}, annotate("put", key, err)
+}
+
+// OptimisticDelete deletes key if its mod revision is expectedRevision. With 0
+// it succeeds, and changes nothing, if the key is absent.
+func (s *Store) OptimisticDelete(ctx context.Context, key string, expectedRevision int64, opts DeleteOptions) (DeleteResponse, error) {
+	call := s.metrics.Begin("delete")
+	write := txn.Write{Key: key, Delete: true, ExpectedRevision: expectedRevision}
+	result, _, err := s.writeOne(ctx, write, 0, opts.Guards, opts.GetOnFailure)
+	call.EndWrite(ctx, result.Succeeded, err)
+	return DeleteResponse{KV: winner(result), Succeeded: result.Succeeded, Revision: result.Revision}, annotate("delete", key, err)
+}
+
+// Commit applies several writes, all or nothing, at one revision. By default
+// etcd takes 128 writes and guards together, and a receipt counts as one.
+func (s *Store) Commit(ctx context.Context, request txn.Request) (txn.Result, error) {
+	call := s.metrics.Begin("commit")
+	result, err := s.commit(ctx, request)
+	call.EndWrite(ctx, result.Succeeded, err)
+	return result, annotateCall("commit", err)
+}
+
+func (s *Store) commit(ctx context.Context, request txn.Request) (txn.Result, error) {
+	// Room for a batch in which every member reads a winner of the largest size.
+	const ampleReceiveLimit = 256 << 20
+	// A reply that is too large for the client would cost everyone in it their verdict.
+	crowds := request.GetOnFailure && s.cfg.MaxCallRecvMsgSize > 0 && s.cfg.MaxCallRecvMsgSize < ampleReceiveLimit
+	if s.settings.sharedRevisions && !crowds {
+		return s.committer.CommitShared(ctx, request)
+	}
+	return s.committer.Commit(ctx, request)
+}
+
+// writeOne commits w, on a pooled lease if ttl is set, and returns the lease used.
+func (s *Store) writeOne(ctx context.Context, w txn.Write, ttl time.Duration, guards []txn.Guard, getOnFailure bool) (result txn.Result, used clientv3.LeaseID, err error) {
+	commit := func(id clientv3.LeaseID) (err error) {
+		w.LeaseID = id
+		result, err = s.commit(ctx, txn.Request{Writes: []txn.Write{w}, Guards: guards, GetOnFailure: getOnFailure})
+		return err
+	}
+	switch {
+	case ttl == 0 || w.Key == "":
+		err = commit(w.LeaseID)
+	case w.LeaseID != clientv3.NoLease:
+		err = fault.Invalid("both TTL and LeaseID are set")
+	default:
+		err = s.pool.Use(ctx, ttl, commit)
+	}
+	return result, w.LeaseID, err
+}
+
+func winner(result txn.Result) *mvccpb.KeyValue {
+	if len(result.Current) == 0 {
+		return nil
+	}
+	return result.Current[0]
+}
