@@ -1,0 +1,131 @@
+package etcdtest
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"io"
+	"net/url"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"sync"
+
+	"go.etcd.io/etcd/server/v3/embed"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+)
+
+// server is one run of a member.
+type server interface {
+	failure() error // nil while it runs
+	kill()
+}
+
+type embedded struct {
+	etcd *embed.Etcd
+	// Each handler holds a read lock: etcd must not be stopped under one.
+	handlers sync.RWMutex
+}
+
+func startEmbedded(m *Member) (server, error) {
+	cfg := embed.NewConfig()
+	flags := flag.NewFlagSet("etcd", flag.ContinueOnError)
+	flags.SetOutput(io.Discard)
+	cfg.AddFlags(flags)
+	if err := flags.Parse(m.flags()); err != nil {
+		return nil, err
+	}
+	cfg.ListenClientUrls = []url.URL{{Scheme: m.socketScheme(), Path: filepath.Join(m.cluster.dir, m.clientSocket())}}
+	cfg.ListenPeerUrls = []url.URL{{Scheme: "unix", Host: filepath.Join(m.cluster.dir, m.peerSocket())}}
+	cfg.AdvertiseClientUrls = []url.URL{m.link.url}
+	cfg.AdvertisePeerUrls = []url.URL{m.peers.url}
+	cfg.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.NewNop())
+
+	e := &embedded{}
+	cfg.GRPCAdditionalServerOptions = []grpc.ServerOption{
+		grpc.ChainUnaryInterceptor(func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, next grpc.UnaryHandler) (reply any, err error) {
+			err = e.handle(ctx, func() error {
+				reply, err = next(ctx, request)
+				return err
+			})
+			return reply, err
+		}),
+		grpc.ChainStreamInterceptor(func(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, next grpc.StreamHandler) error {
+			return e.handle(stream.Context(), func() error { return next(service, stream) })
+		}),
+	}
+	var err error
+	if e.etcd, err = embed.StartEtcd(cfg); err != nil {
+		return nil, err
+	}
+	return e, nil
+}
+
+func (e *embedded) handle(ctx context.Context, handler func() error) error {
+	e.handlers.RLock()
+	defer e.handlers.RUnlock()
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	return handler()
+}
+
+func (e *embedded) failure() error {
+	select {
+	case err := <-e.etcd.Err():
+		return err
+	default:
+		return nil
+	}
+}
+
+// kill needs the member's connections to be closed, which ends its handlers.
+func (e *embedded) kill() {
+	e.handlers.Lock()
+	e.etcd.Server.HardStop()
+	e.handlers.Unlock()
+	e.etcd.Close()
+}
+
+type process struct {
+	cmd     *exec.Cmd
+	logFile string
+	exited  chan struct{}
+}
+
+func startProcess(program string, m *Member) (server, error) {
+	p := &process{logFile: m.DataDir() + ".log", exited: make(chan struct{})}
+	log, err := os.Create(p.logFile)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = log.Close() }()
+	p.cmd = exec.Command(program, append(m.flags(), "--log-level=error",
+		"--listen-client-urls="+m.socketScheme()+"://"+m.clientSocket(), "--listen-peer-urls=unix://"+m.peerSocket(),
+		"--advertise-client-urls="+m.link.Endpoint(), "--initial-advertise-peer-urls="+m.peers.Endpoint())...)
+	p.cmd.Dir, p.cmd.Stderr = m.cluster.dir, log
+	if err := p.cmd.Start(); err != nil {
+		return nil, err
+	}
+	go func() {
+		_ = p.cmd.Wait() // ProcessState has the result
+		close(p.exited)
+	}()
+	return p, nil
+}
+
+func (p *process) failure() error {
+	select {
+	case <-p.exited:
+		log, _ := os.ReadFile(p.logFile)
+		return fmt.Errorf("%v: %.1000s", p.cmd.ProcessState, log)
+	default:
+		return nil
+	}
+}
+
+func (p *process) kill() {
+	_ = p.cmd.Process.Kill() // fails only if it has exited
+	<-p.exited
+}
