@@ -53,7 +53,8 @@ func WithAuth() Option { return Option{func(s *settings) { s.auth = true }} }
 // WithQuota limits the size of the database.
 func WithQuota(bytes int64) Option { return WithFlags(fmt.Sprint("--quota-backend-bytes=", bytes)) }
 
-// WithFlags passes flags such as "--max-txn-ops=16" to every member.
+// WithFlags passes flags such as "--max-txn-ops=16" to every member. Embedded
+// etcd heeds those that take one number, duration or string, but not lists.
 func WithFlags(flags ...string) Option {
 	return Option{func(s *settings) { s.flags = append(s.flags, flags...) }}
 }

@@ -28,12 +28,33 @@ type embedded struct {
 	handlers sync.RWMutex
 }
 
+// flagParser is made once, because defining etcd's flags writes to globals
+// that running servers read.
+type flagParser struct {
+	mu     sync.Mutex
+	flags  *flag.FlagSet
+	target *embed.Config
+}
+
+var etcdFlags = func() *flagParser {
+	p := &flagParser{flags: flag.NewFlagSet("etcd", flag.ContinueOnError), target: embed.NewConfig()}
+	p.flags.SetOutput(io.Discard)
+	p.target.AddFlags(p.flags)
+	return p
+}()
+
+func (p *flagParser) parse(args []string) (*embed.Config, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	*p.target = *embed.NewConfig()
+	err := p.flags.Parse(args)
+	cfg := *p.target
+	return &cfg, err
+}
+
 func startEmbedded(m *Member) (server, error) {
-	cfg := embed.NewConfig()
-	flags := flag.NewFlagSet("etcd", flag.ContinueOnError)
-	flags.SetOutput(io.Discard)
-	cfg.AddFlags(flags)
-	if err := flags.Parse(m.flags()); err != nil {
+	cfg, err := etcdFlags.parse(m.flags())
+	if err != nil {
 		return nil, err
 	}
 	cfg.ListenClientUrls = []url.URL{{Scheme: m.socketScheme(), Path: filepath.Join(m.cluster.dir, m.clientSocket())}}
@@ -55,7 +76,6 @@ func startEmbedded(m *Member) (server, error) {
 			return e.handle(stream.Context(), func() error { return next(service, stream) })
 		}),
 	}
-	var err error
 	if e.etcd, err = embed.StartEtcd(cfg); err != nil {
 		return nil, err
 	}

@@ -1,0 +1,2 @@
+// Package integration tests modrev against real etcd, through its public API.
+package integration

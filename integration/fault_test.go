@@ -1,0 +1,303 @@
+package integration
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path"
+	"path/filepath"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/anishathalye/porcupine"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/modrev-kv/modrev/integration/etcdtest"
+	"github.com/modrev-kv/modrev/store"
+	"github.com/modrev-kv/modrev/txn"
+)
+
+var (
+	seed      = flag.Uint64("seed", 1, "seed of the first round of faults")
+	soak      = flag.Duration("soak", 0, "repeat each fault test, with the following seeds, for this long")
+	artifacts = flag.String("failures", os.TempDir(), "where to save the seed and picture of a failure")
+)
+
+// rounds runs test once, or with -soak until the time is up or a round fails.
+func rounds(t *testing.T, test func(t *testing.T, seed uint64)) {
+	for seed, began := *seed, time.Now(); ; seed++ {
+		if !t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) { test(t, seed) }) {
+			note := fmt.Sprintf("go test ./integration -run '%s' -seed=%d -shared=%v\n", t.Name(), seed, *shared)
+			assert.NoError(t, os.WriteFile(failureFile(t, seed, "txt"), []byte(note), 0o600))
+			return
+		}
+		if time.Since(began) >= *soak {
+			return
+		}
+	}
+}
+
+func failureFile(t *testing.T, seed uint64, extension string) string {
+	assert.NoError(t, os.MkdirAll(*artifacts, 0o750))
+	name := filepath.Join(*artifacts, fmt.Sprintf("modrev-seed-%d.%s", seed, extension))
+	t.Log("saving", name)
+	return name
+}
+
+// lasting lets a fault, or a pause in a client, take its time.
+func lasting(ctx context.Context, d time.Duration) {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+}
+
+// injectFaults runs each kind of fault once, in a seeded order, and heals it.
+func injectFaults(t *testing.T, c *etcdtest.Cluster, random *rand.Rand) {
+	t.Helper()
+	ctx := within(t, 3*patience)
+	outage := func() { lasting(ctx, time.Duration(300+random.IntN(2200))*time.Millisecond) }
+	faults := []func(victim, leader *etcdtest.Member){
+		func(_, leader *etcdtest.Member) { leader.Stop(); outage() },
+		func(victim, _ *etcdtest.Member) { victim.Stop(); outage() },
+		func(victim, _ *etcdtest.Member) { victim.Freeze(); outage() },
+		func(victim, _ *etcdtest.Member) { victim.Isolate(); outage() },
+		func(victim, _ *etcdtest.Member) { victim.Link().Freeze(); outage() },
+		func(victim, _ *etcdtest.Member) { victim.Link().Cut(); outage() },
+		func(victim, _ *etcdtest.Member) { require.NoError(t, c.MoveLeader(ctx, victim)) },
+		func(_, _ *etcdtest.Member) {
+			for range 8 {
+				for _, m := range c.Members() {
+					m.Link().DropReply()
+				}
+				lasting(ctx, 150*time.Millisecond)
+			}
+		},
+		func(_, _ *etcdtest.Member) {
+			for range 8 {
+				var held []*etcdtest.HeldRequest
+				for _, m := range c.Members() {
+					held = append(held, m.Link().HoldRequest())
+				}
+				lasting(ctx, time.Duration(50+random.IntN(200))*time.Millisecond)
+				for _, h := range held {
+					h.Deliver()
+				}
+			}
+		},
+	}
+	for _, i := range random.Perm(len(faults)) {
+		leader, err := c.Leader(ctx)
+		require.NoError(t, err)
+		faults[i]([]*etcdtest.Member{leader, c.Members()[random.IntN(3)]}[random.IntN(2)], leader)
+		for _, m := range c.Members() {
+			m.Heal()
+			m.Link().Heal()
+			require.NoError(t, m.Restart())
+		}
+		lasting(ctx, 300*time.Millisecond)
+	}
+}
+
+// during runs clients, each until its context ends, while faults are injected.
+func during(t *testing.T, c *etcdtest.Cluster, seed uint64, clients int, client func(ctx context.Context, id int, random *rand.Rand)) {
+	t.Helper()
+	ctx, stop := context.WithCancel(t.Context())
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer stop()
+	for id := range clients {
+		running.Go(func() { client(ctx, id, rand.New(rand.NewPCG(seed, uint64(id+1)))) })
+	}
+	injectFaults(t, c, rand.New(rand.NewPCG(seed, 0)))
+}
+
+// recorder is one client, which writes against what it last read.
+type recorder struct {
+	id      int
+	store   *store.Store
+	history *history
+	known   [historyKeys]*mvccpb.KeyValue
+	puts    int
+}
+
+func (r *recorder) read(ctx context.Context, key int, all bool) {
+	called, o := r.history.now(), operation{keys: []int{key}}
+	var kvs []*mvccpb.KeyValue
+	if all {
+		o.keys = []int{0, 1, 2, 3, 4}
+		for page, err := range r.store.Pages(ctx, historyPrefix, store.ListOptions{Limit: 3}) {
+			if kvs = append(kvs, page.Kvs...); err != nil {
+				return
+			}
+		}
+	} else if response, err := r.store.Get(ctx, historyKey(key), store.GetOptions{}); err != nil {
+		return
+	} else if response.KV != nil {
+		kvs = append(kvs, response.KV)
+	}
+	for _, key := range o.keys {
+		r.known[key] = nil
+	}
+	for _, kv := range kvs {
+		key := kv.Key[len(historyPrefix)] - '0'
+		r.known[key], o.saw[key] = kv, string(kv.Value)
+	}
+	r.history.add(r.id, called, o)
+}
+
+func (r *recorder) change(key int, remove bool) (change, txn.Write) {
+	c := change{key: key, expected: string(r.known[key].GetValue()), expectedRevision: r.known[key].GetModRevision()}
+	if !remove || c.expected == "" {
+		r.puts++
+		c.value = fmt.Sprint(r.id, ".", r.puts)
+	}
+	return c, txn.Write{Key: historyKey(key), Value: []byte(c.value), Delete: c.value == "", ExpectedRevision: c.expectedRevision}
+}
+
+func (r *recorder) write(ctx context.Context, random *rand.Rand, keys []int) {
+	var o operation
+	var writes []txn.Write
+	for _, key := range keys {
+		c, w := r.change(key, random.IntN(3) == 0)
+		o.changes, writes = append(o.changes, c), append(writes, w)
+	}
+	called := r.history.now()
+	switch w := writes[0]; {
+	case len(writes) > 1:
+		result, err := r.store.Commit(ctx, txn.Request{Writes: writes})
+		o.verdict, o.revision = verdictOf(result.Succeeded, err), result.Revision
+	case w.Delete:
+		result, err := r.store.OptimisticDelete(ctx, w.Key, w.ExpectedRevision, store.DeleteOptions{})
+		o.verdict, o.revision = verdictOf(result.Succeeded, err), result.Revision
+	default:
+		result, err := r.store.OptimisticPut(ctx, w.Key, w.Value, w.ExpectedRevision, store.PutOptions{GetOnFailure: true})
+		o.verdict, o.revision = verdictOf(result.Succeeded, err), result.Revision
+	}
+	r.history.add(r.id, called, o)
+}
+
+func TestFaultsNeverMakeAWriteLie(t *testing.T) {
+	for name, opt := range map[string]store.Option{"plain": {}, "receipts": store.WithReceipts(receiptPrefix)} {
+		t.Run(name, func(t *testing.T) {
+			rounds(t, func(t *testing.T, seed uint64) { checkWritesUnderFaults(t, seed, name == "receipts", opt) })
+		})
+	}
+}
+
+func checkWritesUnderFaults(t *testing.T, seed uint64, receipts bool, opt store.Option) {
+	c, s := startThree(t, opt)
+	viaFollowers := c.Config()
+	viaFollowers.Endpoints = viaFollowers.Endpoints[1:]
+	stores, h := []*store.Store{s, s, s, open(t, viaFollowers, opt)}, &history{began: time.Now()}
+
+	during(t, c, seed, 8, func(running context.Context, id int, random *rand.Rand) {
+		r := recorder{id: id, store: stores[id%len(stores)], history: h}
+		for running.Err() == nil {
+			// With receipts, a deadline that outlasts the fault must be enough.
+			timeout := patience
+			if !receipts {
+				timeout = []time.Duration{2 * time.Millisecond, 300 * time.Millisecond, 5 * time.Second, 5 * time.Second}[random.IntN(4)]
+			}
+			keys := random.Perm(historyKeys)[:1+random.IntN(4)/3]
+			ctx, cancel := context.WithTimeout(t.Context(), timeout)
+			r.read(ctx, keys[0], len(keys) > 1)
+			r.write(ctx, random, keys)
+			cancel()
+			lasting(running, time.Duration(random.IntN(10))*time.Millisecond)
+		}
+	})
+
+	events := etcdEvents(t, c, historyPrefix)
+	result, info := h.linearize(events)
+	if !assert.Equal(t, porcupine.Ok, result) {
+		assert.NoError(t, porcupine.VisualizePath(model, info, failureFile(t, seed, "html")))
+	}
+	require.NoError(t, audit(h.writes(), events))
+	tally := map[verdict]int{}
+	for _, w := range h.writes() {
+		tally[w.verdict]++
+	}
+	t.Log(tally)
+	assert.Positive(t, tally[applied])
+	assert.Positive(t, tally[lost])
+	if receipts {
+		assert.Zero(t, tally[maybe]+tally[refused])
+	} else {
+		assert.Positive(t, tally[maybe], "the faults must bite")
+	}
+}
+
+func TestCheckersCatchAWrongResend(t *testing.T) {
+	c, s := start(t)
+	h := &history{began: time.Now()}
+	r := recorder{store: s, history: h}
+	created, w := r.change(0, false)
+
+	// The mistake: send a create again, and believe the second answer.
+	c.Members()[0].Link().DropReply()
+	called := h.now()
+	_, err := s.OptimisticPut(t.Context(), w.Key, w.Value, 0, store.PutOptions{})
+	require.ErrorIs(t, err, store.ErrOutcomeUnknown)
+	again, err := s.OptimisticPut(t.Context(), w.Key, w.Value, 0, store.PutOptions{})
+	h.add(0, called, operation{changes: []change{created}, verdict: verdictOf(again.Succeeded, err)})
+	r.read(t.Context(), 0, false)
+
+	events := etcdEvents(t, c, historyPrefix)
+	result, _ := h.linearize(events)
+	assert.Equal(t, porcupine.Illegal, result)
+	require.ErrorContains(t, audit(h.writes(), events), "reported as not applied")
+}
+
+// contend takes a lease whenever it is free, and writes its fence under its
+// guard until that fails. No Hold renews the tenure, so a pause is a real one.
+func contend(ctx context.Context, s *store.Store, name, holder string, random *rand.Rand, fencedOff *atomic.Int64) {
+	const ttl = 2 * time.Second
+	for ; ctx.Err() == nil; lasting(ctx, 20*time.Millisecond) {
+		l, err := s.Leases(leasePrefix).Create(ctx, name, holder, ttl)
+		for held := err == nil; held && ctx.Err() == nil; {
+			if random.IntN(20) == 0 {
+				lasting(ctx, ttl+time.Duration(random.IntN(2000))*time.Millisecond)
+			}
+			edit := &store.Edit{Value: strconv.AppendInt(nil, l.Fence, 10)}
+			_, err = s.Update(ctx, leasePrefix+name+"/work", always(edit), store.UpdateOptions{Guards: []txn.Guard{l.Guard()}})
+			if held = !errors.Is(err, store.ErrGuardFailed); !held {
+				fencedOff.Add(1)
+			}
+		}
+	}
+}
+
+func TestFaultsNeverLetADeposedHolderWrite(t *testing.T) {
+	rounds(t, func(t *testing.T, seed uint64) {
+		c, s := startThree(t)
+		var fencedOff atomic.Int64
+		during(t, c, seed, 12, func(ctx context.Context, id int, random *rand.Rand) {
+			contend(ctx, s, fmt.Sprint(id%4), fmt.Sprint(id), random, &fencedOff)
+		})
+
+		fences, writes := map[string]int64{}, 0
+		for _, event := range etcdEvents(t, c, leasePrefix) {
+			switch name, kind := path.Split(string(event.Kv.Key)); {
+			case kind == "work":
+				writes++
+				require.Equal(t, fmt.Sprint(fences[name]), string(event.Kv.Value), "at revision %d", event.Kv.ModRevision)
+			case kind == "tenure" && event.Type == mvccpb.Event_PUT:
+				require.Zero(t, fences[name], "two holders at revision %d", event.Kv.ModRevision)
+				fences[name] = event.Kv.ModRevision
+			case kind == "tenure":
+				fences[name] = 0
+			}
+		}
+		t.Log(writes, "writes;", fencedOff.Load(), "holders fenced off")
+		assert.Positive(t, writes)
+	})
+}

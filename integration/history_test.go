@@ -1,0 +1,204 @@
+package integration
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/anishathalye/porcupine"
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/modrev-kv/modrev/integration/etcdtest"
+	"github.com/modrev-kv/modrev/store"
+)
+
+const (
+	historyPrefix = "/h/"
+	historyKeys   = 5
+)
+
+func historyKey(i int) string { return fmt.Sprint(historyPrefix, i) }
+
+// Every put writes a value that no other does, so a value stands for its mod
+// revision, and "" for an absent key.
+type values [historyKeys]string
+
+type change struct {
+	key              int
+	expected, value  string // no value: a delete
+	expectedRevision int64
+}
+
+type verdict string
+
+const (
+	applied verdict = "applied"
+	lost    verdict = "lost"
+	refused verdict = "refused"
+	maybe   verdict = "maybe"
+)
+
+func verdictOf(succeeded bool, err error) verdict {
+	switch {
+	case errors.Is(err, store.ErrOutcomeUnknown):
+		return maybe
+	case err != nil:
+		return refused
+	case succeeded:
+		return applied
+	default:
+		return lost
+	}
+}
+
+// operation is a write if it has changes, a read if it has keys, and otherwise
+// the end of the history.
+type operation struct {
+	changes  []change
+	verdict  verdict
+	revision int64
+
+	keys []int
+	saw  values
+}
+
+type modelState struct {
+	values values
+	ended  bool
+}
+
+// step lets a write that may have happened take effect only where it matches,
+// or be put off until after the end. Letting it be a no-op anywhere would make
+// the search exponential.
+func step(s modelState, o operation) (bool, modelState) {
+	if o.changes == nil {
+		s.ended = o.keys == nil
+		return !slices.ContainsFunc(o.keys, func(key int) bool { return o.saw[key] != s.values[key] }), s
+	}
+	matches := !slices.ContainsFunc(o.changes, func(c change) bool { return s.values[c.key] != c.expected })
+	switch {
+	case o.verdict == refused, o.verdict == maybe && s.ended:
+		return true, s
+	case o.verdict == lost:
+		return !matches, s
+	}
+	for _, c := range o.changes {
+		s.values[c.key] = c.value
+	}
+	return matches, s
+}
+
+var model = porcupine.Model{
+	Init:              func() any { return modelState{} },
+	Step:              func(state, input, _ any) (bool, any) { return step(state.(modelState), input.(operation)) },
+	DescribeOperation: func(input, _ any) string { return fmt.Sprintf("%+v", input) },
+}
+
+type history struct {
+	began      time.Time
+	mu         sync.Mutex
+	operations []porcupine.Operation
+}
+
+func (h *history) now() int64 { return int64(time.Since(h.began)) }
+
+func (h *history) add(client int, called int64, o operation) {
+	returned := h.now()
+	if o.verdict == maybe {
+		returned = math.MaxInt64 / 2
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.operations = append(h.operations, porcupine.Operation{ClientId: client, Input: o, Call: called, Return: returned})
+}
+
+func (h *history) writes() (writes []operation) {
+	for _, o := range h.operations {
+		if o := o.Input.(operation); o.changes != nil {
+			writes = append(writes, o)
+		}
+	}
+	return writes
+}
+
+// linearize puts off until after the end those writes of unknown outcome that
+// left no event. That is one of the places where "maybe" allows them, so it can
+// hide no error, and it spares the checker from trying all of the others.
+func (h *history) linearize(events []*mvccpb.Event) (porcupine.CheckResult, porcupine.LinearizationInfo) {
+	end, happened := h.now(), effects(events)
+	operations := append(slices.Clone(h.operations), porcupine.Operation{Input: operation{}, Call: end, Return: end + 1})
+	for i := range operations {
+		o := operations[i].Input.(operation)
+		if o.verdict == maybe && slices.ContainsFunc(o.changes, func(c change) bool { return happened[c.effect()] == nil }) {
+			operations[i].Call = end + 2
+		}
+	}
+	return porcupine.CheckOperationsVerbose(model, operations, 2*patience)
+}
+
+// effect is what a change leaves in etcd's history.
+type effect struct {
+	key, value string
+	previous   int64
+}
+
+func (c change) effect() effect { return effect{historyKey(c.key), c.value, c.expectedRevision} }
+
+// effects returns the revisions at which each effect happened.
+func effects(events []*mvccpb.Event) map[effect][]int64 {
+	happened := map[effect][]int64{}
+	for _, event := range events {
+		e := effect{string(event.Kv.Key), string(event.Kv.Value), event.PrevKv.GetModRevision()}
+		happened[e] = append(happened[e], event.Kv.ModRevision)
+	}
+	return happened
+}
+
+// etcdEvents returns all that has happened under prefix, by etcd's own client.
+func etcdEvents(t *testing.T, c *etcdtest.Cluster, prefix string) (events []*mvccpb.Event) {
+	t.Helper()
+	client, ctx, end := etcdClient(t, c.Config()), within(t, patience), prefix+"end"
+	eventually(t, "the end is marked", func() bool { return second(client.Put(ctx, end, "")) == nil })
+	for reply := range client.Watch(ctx, prefix, clientv3.WithPrefix(), clientv3.WithRev(1), clientv3.WithPrevKV()) {
+		require.NoError(t, reply.Err())
+		for _, event := range reply.Events {
+			if string(event.Kv.Key) == end {
+				return events
+			}
+			events = append(events, event)
+		}
+	}
+	t.Fatal("the history ended early")
+	return nil
+}
+
+// audit checks that each success happened exactly once, at its revision, and
+// that whatever else happened was a write of unknown outcome, once at most.
+func audit(writes []operation, events []*mvccpb.Event) error {
+	happened := effects(events)
+	var problems []error
+	for _, wanted := range []verdict{applied, maybe} {
+		for _, w := range writes {
+			for _, c := range w.changes {
+				e := c.effect()
+				switch at := happened[e]; {
+				case w.verdict != wanted:
+					continue
+				case len(at) > 1, w.verdict == applied && !slices.Equal(at, []int64{w.revision}):
+					problems = append(problems, fmt.Errorf("%+v happened at %v", w, at))
+				}
+				delete(happened, e)
+			}
+		}
+	}
+	for e, at := range happened {
+		problems = append(problems, fmt.Errorf("%+v happened at %v, but was reported as not applied", e, at))
+	}
+	return errors.Join(problems...)
+}

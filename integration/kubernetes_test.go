@@ -1,0 +1,163 @@
+package integration
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/kubernetes"
+
+	"github.com/modrev-kv/modrev/integration/etcdtest"
+	"github.com/modrev-kv/modrev/store"
+)
+
+func kubernetesClient(t *testing.T, s *store.Store) *kubernetes.Client {
+	t.Helper()
+	client, err := s.Kubernetes()
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = client.Close() })
+	return client
+}
+
+// randomCall returns a call that describes all that it gets back.
+func randomCall(ctx context.Context, random *rand.Rand, peer *kubernetes.Client, lease clientv3.LeaseID) func(*kubernetes.Client) (string, error) {
+	pick := func(from ...string) string { return from[random.IntN(len(from))] }
+	prefix := pick("/a/", "/a/", "/ab/", "/a", "b\xff", "")
+	key := prefix + pick("", "1", "2", "3", "\xff", "x/y")
+	now, _ := peer.Kubernetes.Get(ctx, key+"?", kubernetes.GetOptions{})
+	current, _ := peer.Kubernetes.Get(ctx, key, kubernetes.GetOptions{})
+	revision := []int64{0, 0, 0, -1, now.Revision + 1, max(1, now.Revision-random.Int64N(60))}[random.IntN(6)]
+	expected := []int64{0, -1, now.Revision, current.KV.GetModRevision(), current.KV.GetModRevision()}[random.IntN(5)]
+	getOnFailure := random.IntN(2) == 0
+
+	switch n := random.IntN(100); {
+	case n < 20:
+		return func(c *kubernetes.Client) (string, error) {
+			return describe(c.Kubernetes.Get(ctx, key, kubernetes.GetOptions{Revision: revision}))
+		}
+	case n < 45:
+		opts := kubernetes.ListOptions{Revision: revision, Limit: random.Int64N(5) - 1, Continue: pick("", key, key+"\x00")}
+		return func(c *kubernetes.Client) (string, error) { return describe(c.Kubernetes.List(ctx, prefix, opts)) }
+	case n < 50:
+		return func(c *kubernetes.Client) (string, error) {
+			return describe(c.Kubernetes.Count(ctx, prefix, kubernetes.CountOptions{}))
+		}
+	case n < 85:
+		value := []byte(pick("", "v", "\x00\xff"))
+		if random.IntN(100) == 0 {
+			value = make([]byte, 1600<<10)
+		}
+		opts := kubernetes.PutOptions{GetOnFailure: getOnFailure, LeaseID: []clientv3.LeaseID{0, 0, lease, lease + 1}[random.IntN(4)]} //nolint:staticcheck // as the API server does
+		return func(c *kubernetes.Client) (string, error) {
+			return describe(c.Kubernetes.OptimisticPut(ctx, key, value, expected, opts))
+		}
+	case n < 99:
+		return func(c *kubernetes.Client) (string, error) {
+			return describe(c.Kubernetes.OptimisticDelete(ctx, key, expected, kubernetes.DeleteOptions{GetOnFailure: getOnFailure}))
+		}
+	default:
+		return func(c *kubernetes.Client) (string, error) {
+			return "compact", second(c.Compact(ctx, max(1, now.Revision-20), clientv3.WithCompactPhysical()))
+		}
+	}
+}
+
+func describe[T any](response T, err error) (string, error) {
+	return fmt.Sprintf("%T%+v", response, response), err
+}
+
+func TestKubernetesMatchesEtcdsClient(t *testing.T) {
+	_, s := start(t)
+	ours := kubernetesClient(t, s)
+	peer, err := kubernetes.New(etcdtest.New(t).Config())
+	require.NoError(t, err)
+	defer func() { _ = peer.Close() }()
+	const lease = 7
+	for _, c := range []*kubernetes.Client{ours, peer} {
+		require.NoError(t, second(pb.NewLeaseClient(c.ActiveConnection()).LeaseGrant(t.Context(), &pb.LeaseGrantRequest{ID: lease, TTL: 3600})))
+	}
+
+	random, errorsSeen := rand.New(rand.NewPCG(3, 3)), map[error]bool{}
+	for i := range 3000 {
+		call := randomCall(t.Context(), random, peer, lease)
+		want, wantErr := call(peer)
+		got, gotErr := call(ours)
+		require.Equal(t, want, got, "call %d", i)
+		require.True(t, wantErr == gotErr, "call %d: want %#v, got %#v", i, wantErr, gotErr) //nolint:errorlint,testifylint // the API server uses ==
+		errorsSeen[gotErr] = true
+	}
+	for _, err := range []error{rpctypes.ErrCompacted, rpctypes.ErrFutureRev, rpctypes.ErrEmptyKey, rpctypes.ErrLeaseNotFound, rpctypes.ErrRequestTooLarge} {
+		assert.Contains(t, errorsSeen, err)
+	}
+}
+
+func TestKubernetesContinueStaysInThePrefix(t *testing.T) {
+	c, s := start(t)
+	fill(t, c, []string{"/a/1", "/b/1", "/b/2"}, 1)
+	client := kubernetesClient(t, s).Kubernetes
+	page, err := client.List(t.Context(), "/b/", kubernetes.ListOptions{Continue: "1\x00"})
+	require.NoError(t, err)
+	assert.Equal(t, []string{"/b/2"}, keysOf(page.Kvs))
+	_, err = client.List(t.Context(), "/b/", kubernetes.ListOptions{Continue: "/a/"})
+	require.ErrorIs(t, err, store.ErrInvalid)
+}
+
+func TestKubernetesNeverReportsItsOwnWriteAsAConflict(t *testing.T) {
+	c, s := start(t)
+	client, link := kubernetesClient(t, s), c.Members()[0].Link()
+	revision := set(t, s, "k", "1")
+	link.DropReply()
+	_, err := client.Kubernetes.OptimisticPut(t.Context(), "k", nil, revision, kubernetes.PutOptions{GetOnFailure: true})
+	require.ErrorContains(t, err, "Unavailable")
+
+	link.DropReply()
+	_, err = client.Txn(t.Context()).Then(clientv3.OpPut("k", "3")).Commit()
+	require.Error(t, err)
+	assert.EqualValues(t, 3, get(t, s, "k").Version, "each was applied once")
+}
+
+func TestKubernetesClientUsesOnlyTheStoresConnection(t *testing.T) {
+	c, _ := start(t, etcdtest.WithTLS(), etcdtest.WithAuth())
+	spy, cfg := spyOn(c.Config())
+	s := open(t, cfg)
+	client, ctx := kubernetesClient(t, s), within(t, patience)
+	keys := numbered("/p/", 300)
+	fill(t, c, keys, 1)
+
+	events := client.Watch(ctx, "/w", clientv3.WithCreatedNotify())
+	receive(t, events)
+	c.Members()[0].Link().Cut()
+	c.Members()[0].Link().Heal()
+	grant, err := s.Grant(ctx, patience)
+	require.NoError(t, err)
+	require.NoError(t, second(client.KeepAliveOnce(ctx, grant)))
+	require.NoError(t, second(client.Put(ctx, "/w", "v", clientv3.WithLease(grant))))
+	assert.Len(t, receive(t, events).Events, 1)
+	assert.Equal(t, 1, spy.count("Put"))
+
+	for _, limit := range []int64{0, 7} {
+		stream, err := client.GetStream(ctx, "/p/", clientv3.WithPrefix(), clientv3.WithLimit(limit))
+		require.NoError(t, err)
+		got, err := clientv3.GetStreamToGetResponse(stream)
+		require.NoError(t, err)
+		want, err := client.KV.Get(ctx, "/p/", clientv3.WithPrefix(), clientv3.WithLimit(limit))
+		require.NoError(t, err)
+		assert.Equal(t, (*pb.RangeResponse)(want).String(), (*pb.RangeResponse)(got).String())
+	}
+	status, err := client.Status(ctx, client.Endpoints()[0])
+	require.NoError(t, err)
+	assert.True(t, strings.HasPrefix(status.Version, "3."))
+	assert.Equal(t, "IDLE", client.ActiveConnection().GetState().String())
+
+	require.NoError(t, client.Close())
+	require.Error(t, second(client.Kubernetes.Get(ctx, "/w", kubernetes.GetOptions{})))
+	require.Error(t, second(client.KV.Get(ctx, "/w")))
+	assert.NotNil(t, get(t, s, "/w"))
+}

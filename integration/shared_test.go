@@ -1,0 +1,206 @@
+package integration
+
+import (
+	"context"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/kubernetes"
+
+	"github.com/modrev-kv/modrev/integration/etcdtest"
+	"github.com/modrev-kv/modrev/store"
+	"github.com/modrev-kv/modrev/txn"
+)
+
+type outcome struct {
+	txn.Result
+	err error
+}
+
+func jamWrites(t *testing.T, spy *spy, s *store.Store) (resume func()) {
+	t.Helper()
+	return spy.jam(t, func(i int) {
+		_, _ = s.OptimisticPut(t.Context(), numbered("/app/jam/", 2)[i], nil, 1, store.PutOptions{})
+	})
+}
+
+// commitTogether queues the requests in order, for the same batch.
+func commitTogether(t *testing.T, spy *spy, s *store.Store, requests ...txn.Request) []outcome {
+	t.Helper()
+	resume := jamWrites(t, spy, s)
+	outcomes := make([]outcome, len(requests))
+	var done []<-chan error
+	for i, request := range requests {
+		done = append(done, queue(t.Context(), t, func(ctx context.Context) error {
+			outcomes[i].Result, outcomes[i].err = s.Commit(ctx, request)
+			return nil
+		}))
+	}
+	resume()
+	for _, d := range done {
+		require.NoError(t, receive(t, d))
+	}
+	return outcomes
+}
+
+func create(key string, size int) txn.Request {
+	return txn.Request{Writes: []txn.Write{{Key: key, Value: make([]byte, size)}}, GetOnFailure: true}
+}
+
+func openSharing(t *testing.T, cfg clientv3.Config) (*spy, *store.Store) {
+	t.Helper()
+	spy, cfg := spyOn(cfg)
+	return spy, open(t, cfg, store.WithSharedRevisions())
+}
+
+func TestWritesShareARevisionOnlyWhenAsked(t *testing.T) {
+	c, _ := start(t)
+	plain, err := store.Open(t.Context(), c.Config())
+	require.NoError(t, err)
+	defer func() { _ = plain.Close() }()
+	_, sharing := openSharing(t, c.Config())
+	client := kubernetesClient(t, sharing)
+
+	keys := numbered("/k/", 200)
+	revisions := make([]int64, len(keys))
+	concurrently(len(keys), func(i int) {
+		if i%2 == 0 {
+			put, _ := plain.OptimisticPut(t.Context(), keys[i], nil, 0, store.PutOptions{})
+			revisions[i] = put.Revision
+		} else {
+			put, _ := client.Kubernetes.OptimisticPut(t.Context(), keys[i], nil, 0, kubernetes.PutOptions{})
+			revisions[i] = put.Revision
+		}
+	})
+	slices.Sort(revisions)
+	assert.Len(t, slices.Compact(revisions), len(keys))
+}
+
+func TestEachSharedWriteGetsItsOwnVerdict(t *testing.T) {
+	c, _ := start(t)
+	spy, s := openSharing(t, c.Config())
+	taken := set(t, s, "taken", "winner")
+	guarded := create("guarded", 1)
+	guarded.Guards = []txn.Guard{{Key: "elsewhere", ModRevision: 1}}
+
+	got := commitTogether(t, spy, s, create("a", 1), create("taken", 1), guarded, create("b", 1))
+	assert.Equal(t, outcome{Result: txn.Result{Succeeded: true, Revision: taken + 1}}, got[0])
+	assert.Equal(t, got[0], got[3])
+	require.NoError(t, got[1].err)
+	assert.Equal(t, "winner", string(got[1].Current[0].Value))
+	require.ErrorIs(t, got[2].err, store.ErrGuardFailed)
+}
+
+func TestSharedWritesNeverSeeStaleState(t *testing.T) {
+	c, _ := start(t)
+	spy, s := openSharing(t, c.Config())
+	// Each may be created only while the other is absent.
+	left, right := create("left", 1), create("right", 1)
+	left.Guards, right.Guards = []txn.Guard{{Key: "right"}}, []txn.Guard{{Key: "left"}}
+	drop := txn.Request{Writes: []txn.Write{{Key: "doomed", Delete: true, ExpectedRevision: set(t, s, "doomed", "")}, {Key: "tomb"}}}
+	dropAgain := txn.Request{Writes: []txn.Write{drop.Writes[0], {Key: "second tomb"}}}
+
+	got := commitTogether(t, spy, s, left, right, create("same", 1), create("same", 1), drop, dropAgain)
+	for i := 0; i < len(got); i += 2 {
+		assert.NotEqual(t, got[i].Succeeded, got[i+1].Succeeded, "exactly one of pair %d wins", i/2)
+	}
+}
+
+func TestOneBadSharedWriteFailsNoOther(t *testing.T) {
+	c, _ := start(t, etcdtest.WithAuth(), etcdtest.WithFlags("--max-request-bytes=100000", "--max-txn-ops=16"))
+	spy, s := openSharing(t, addUser(t, c, "/app/"))
+	deadLease := create("/app/leased", 1)
+	deadLease.Writes[0].LeaseID = 1
+	for class, bad := range map[error]txn.Request{
+		store.ErrLeaseNotFound: deadLease, store.ErrPermission: create("/secret", 1), store.ErrTooLarge: create("/app/huge", 150_000),
+	} {
+		got := commitTogether(t, spy, s, create("/app/a"+class.Error(), 1), bad, create("/app/b"+class.Error(), 1))
+		assert.True(t, got[0].Succeeded && got[2].Succeeded, "%v", got)
+		require.ErrorIs(t, got[1].err, class)
+		require.NotErrorIs(t, got[1].err, store.ErrOutcomeUnknown)
+	}
+
+	// The server's limits are low, and are learnt.
+	for _, prefix := range numbered("/app/many/", 4) {
+		var requests []txn.Request
+		for _, key := range numbered(prefix, 40) {
+			requests = append(requests, create(key, 4000))
+		}
+		for _, got := range commitTogether(t, spy, s, requests...) {
+			assert.True(t, got.Succeeded, got.err)
+		}
+	}
+	assert.Greater(t, spy.largestTxn(), 3)
+}
+
+func TestLargeWinnerCostsNobodyAVerdict(t *testing.T) {
+	c, _ := start(t)
+	fill(t, c, []string{"huge"}, 600_000)
+	cfg := c.Config()
+	cfg.MaxCallRecvMsgSize = 100_000
+	spy, s := openSharing(t, cfg)
+	small := create("small", 1)
+	small.GetOnFailure = false
+	got := commitTogether(t, spy, s, small, create("huge", 1))
+	assert.True(t, got[0].Succeeded, got[0].err)
+	require.ErrorIs(t, got[1].err, store.ErrTooLarge)
+}
+
+func TestCancelledSharedWriteGivesBackItsValue(t *testing.T) {
+	c, other := start(t)
+	link, cfg := ownLink(t, c)
+	spy, s := openSharing(t, cfg)
+	put := func(key string, value []byte) func(context.Context) error {
+		return func(ctx context.Context) error {
+			return second(s.OptimisticPut(ctx, key, value, 0, store.PutOptions{}))
+		}
+	}
+	resume := jamWrites(t, spy, s)
+	early, cancelEarly := context.WithCancel(t.Context())
+	late, cancelLate := context.WithCancel(t.Context())
+	value := []byte("mine")
+	queued, sent := queue(early, t, put("queued", nil)), queue(late, t, put("sent", value))
+	bystander := queue(t.Context(), t, put("bystander", nil))
+	cancelEarly()
+	err := receive(t, queued)
+	require.ErrorIs(t, err, context.Canceled)
+	require.NotErrorIs(t, err, store.ErrOutcomeUnknown)
+
+	link.Freeze()
+	resume() // which hands the queue to a batch, now or in a moment
+	cancelLate()
+	err = receive(t, sent)
+	copy(value, "else")
+	link.Heal()
+	require.NoError(t, receive(t, bystander))
+	assert.Nil(t, get(t, other, "queued"))
+	if kv := get(t, other, "sent"); kv != nil {
+		require.ErrorIs(t, err, store.ErrOutcomeUnknown)
+		assert.Equal(t, "mine", string(kv.Value))
+	}
+}
+
+func TestSharedWritesTakeTTLsAndReceipts(t *testing.T) {
+	c, other := start(t)
+	link, cfg := ownLink(t, c)
+	spy, cfg := spyOn(cfg)
+	s := open(t, cfg, store.WithSharedRevisions(), store.WithReceipts(receiptPrefix))
+	keys := numbered("/k/", 600)
+	concurrently(100, func(writer int) {
+		for i, key := range keys[6*writer:][:6] {
+			if writer%25 == 0 && i == 3 {
+				link.DropReply()
+			}
+			put, err := s.OptimisticPut(within(t, patience), key, nil, 0, store.PutOptions{TTL: time.Hour})
+			assert.NoError(t, err)
+			found, _ := other.Get(t.Context(), key, store.GetOptions{})
+			assert.Equal(t, store.PutResponse{Succeeded: true, Revision: found.KV.GetModRevision()}, put)
+			assert.NotZero(t, found.KV.GetLease())
+		}
+	})
+	assert.Greater(t, spy.largestTxn(), 2)
+}

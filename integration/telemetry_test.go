@@ -1,0 +1,172 @@
+package integration
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"log/slog"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.opentelemetry.io/contrib/instrumentation/google.golang.org/grpc/otelgrpc"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/propagation"
+	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
+	"go.opentelemetry.io/otel/sdk/metric/metricdata"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/stats"
+
+	"github.com/modrev-kv/modrev/store"
+)
+
+// collect returns each series as name{labels}, with its value or its count.
+func collect(t *testing.T, reader sdkmetric.Reader) map[string]int64 {
+	t.Helper()
+	var collected metricdata.ResourceMetrics
+	require.NoError(t, reader.Collect(t.Context(), &collected))
+	series := map[string]int64{}
+	for _, scope := range collected.ScopeMetrics {
+		for _, m := range scope.Metrics {
+			add := func(labels attribute.Set, value int64) {
+				series[fmt.Sprintf("%s{%s}", m.Name, labels.Encoded(attribute.DefaultEncoder()))] = value
+			}
+			var points []metricdata.DataPoint[int64]
+			switch data := m.Data.(type) {
+			case metricdata.Sum[int64]:
+				points = data.DataPoints
+			case metricdata.Gauge[int64]:
+				points = data.DataPoints
+			case metricdata.Histogram[int64]:
+				for _, p := range data.DataPoints {
+					add(p.Attributes, p.Sum)
+				}
+			case metricdata.Histogram[float64]:
+				for _, p := range data.DataPoints {
+					add(p.Attributes, int64(p.Count))
+				}
+			}
+			for _, p := range points {
+				add(p.Attributes, p.Value)
+			}
+		}
+	}
+	return series
+}
+
+func TestMetricsTellWhatHappenedAndHoldNoKey(t *testing.T) {
+	c, _ := start(t)
+	reader := sdkmetric.NewManualReader()
+	spy, cfg := spyOn(c.Config())
+	s := open(t, cfg, store.WithMeterProvider(sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))))
+	const key = "/private"
+	w := watchInBackground(t, s, key, store.WatchOptions{})
+	revision := set(t, s, key, "v")
+	w.next(t)
+	require.NoError(t, second(s.OptimisticPut(t.Context(), key, nil, 0, store.PutOptions{TTL: time.Hour})))
+	c.Members()[0].Link().DropReply()
+	require.Error(t, second(s.OptimisticPut(t.Context(), key, nil, revision, store.PutOptions{})))
+	w.next(t)
+	getTogether(t, spy, s, []string{key, key, key})
+	hold := acquire(t, s, "a", time.Hour)
+	assert.EqualValues(t, 1, collect(t, reader)["modrev.lease.holds{}"])
+	require.NoError(t, s.Leases(leasePrefix).Delete(t.Context(), "leader"))
+	require.Error(t, cause(t, hold))
+	eventually(t, "the loss is counted", func() bool { return collect(t, reader)["modrev.lease.losses{}"] == 1 })
+
+	series := collect(t, reader)
+	assert.Subset(t, series, map[string]int64{
+		"modrev.operation.duration{operation=update,result=ok}":           1,
+		"modrev.operation.duration{operation=put,result=conflict}":        1,
+		"modrev.operation.duration{operation=put,result=outcome_unknown}": 1,
+		"modrev.write.conflicts{}":                                        1,
+		"modrev.write.unknown_outcomes{}":                                 1,
+		"modrev.batch.size{operation=get}":                                3,
+		"modrev.lease.grants{}":                                           2,
+		"modrev.lease.holds{}":                                            0,
+		"modrev.watch.restarts{}":                                         1,
+	})
+	assert.Positive(t, series["modrev.write.resends{}"])
+	assert.Contains(t, series, "modrev.member.healthy{endpoint="+cfg.Endpoints[0]+"}")
+	assert.NotContains(t, fmt.Sprint(series), key)
+}
+
+type logBuffer struct {
+	mu sync.Mutex
+	bytes.Buffer
+}
+
+func (b *logBuffer) Write(p []byte) (int, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.Buffer.Write(p)
+}
+
+func (b *logBuffer) await(t *testing.T, message string) {
+	t.Helper()
+	eventually(t, "the log says "+message, func() bool { return strings.Contains(b.text(), message) })
+}
+
+func (b *logBuffer) text() string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.String()
+}
+
+func TestLoggerReportsChangesOfState(t *testing.T) {
+	t.Parallel()
+	var log logBuffer
+	c, s := startThree(t, store.WithLogger(slog.New(slog.NewTextHandler(&log, nil))))
+	for range 100 {
+		set(t, s, "k", "hunter2")
+	}
+	acquire(t, s, "a", time.Hour)
+	require.NoError(t, s.Leases(leasePrefix).Delete(t.Context(), "leader"))
+	log.await(t, "lease lost")
+	c.Members()[0].Stop()
+	log.await(t, "member set aside")
+	log.await(t, "leader changed")
+	require.NoError(t, c.Members()[0].Restart())
+	log.await(t, `readmitted" endpoint=`+c.Config().Endpoints[0])
+	assert.Less(t, strings.Count(log.text(), "\n"), 30)
+	assert.NotContains(t, log.text(), "hunter2")
+}
+
+// sentTraces notes the traceparent header of each call as it is sent.
+type sentTraces struct {
+	stats.Handler
+	byMethod sync.Map
+}
+
+func (s *sentTraces) HandleRPC(ctx context.Context, event stats.RPCStats) {
+	if header, ok := event.(*stats.OutHeader); ok {
+		s.byMethod.Store(header.FullMethod, fmt.Sprint(header.Header.Get("traceparent")))
+	}
+	s.Handler.HandleRPC(ctx, event)
+}
+
+func TestTraceContextReachesEtcd(t *testing.T) {
+	c, _ := start(t)
+	provider := sdktrace.NewTracerProvider()
+	sent := &sentTraces{Handler: otelgrpc.NewClientHandler(otelgrpc.WithTracerProvider(provider), otelgrpc.WithPropagators(propagation.TraceContext{}))}
+	spy, cfg := spyOn(c.Config())
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithStatsHandler(sent))
+	s := open(t, cfg)
+	traced, span := provider.Tracer("test").Start(t.Context(), "caller")
+	defer span.End()
+	read := func(ctx context.Context) error { return second(s.Get(ctx, "k", store.GetOptions{})) }
+
+	resume := spy.jam(t, func(int) { _ = read(traced) })
+	first, other := queue(t.Context(), t, read), queue(traced, t, read)
+	resume()
+	require.NoError(t, receive(t, first))
+	require.NoError(t, receive(t, other))
+	for _, method := range []string{"Range", "Txn"} { // alone, and shared
+		header, _ := sent.byMethod.Load("/etcdserverpb.KV/" + method)
+		assert.Contains(t, header, span.SpanContext().TraceID().String())
+	}
+}

@@ -1,0 +1,117 @@
+package integration
+
+import (
+	"errors"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/modrev-kv/modrev/store"
+)
+
+func absent(kv *mvccpb.KeyValue) (bool, error) { return kv == nil, nil }
+
+func TestKeyOutlivesCloseAndGoesNoSoonerThanItsTTL(t *testing.T) {
+	c, other := start(t)
+	s, began := open(t, c.Config()), time.Now()
+	require.NoError(t, second(s.OptimisticPut(t.Context(), "k", nil, 0, store.PutOptions{TTL: 1500 * time.Millisecond})))
+	require.NoError(t, s.Close())
+	require.NoError(t, second(other.WaitFor(within(t, patience), "k", absent)))
+	assert.GreaterOrEqual(t, time.Since(began), 1500*time.Millisecond)
+}
+
+func TestAlternatingTTLsShareFewLeases(t *testing.T) {
+	c, _ := start(t)
+	spy, cfg := spyOn(c.Config())
+	s := open(t, cfg, store.WithSharedRevisions())
+	ttls := []time.Duration{time.Hour, 24 * time.Hour}
+	keys := numbered("/k/", 5000)
+	concurrently(250, func(writer int) {
+		for i := writer * 20; i < (writer+1)*20; i++ {
+			assert.NoError(t, second(s.OptimisticPut(t.Context(), keys[i], nil, 0, store.PutOptions{TTL: ttls[i%2]})))
+		}
+	})
+	assert.Equal(t, 6, spy.count("LeaseGrant"))
+
+	kvs, _ := allPages(t, s, "/k/", store.ListOptions{})
+	client, crowd, wanted := etcdClient(t, c.Config()), map[int64]int{}, map[int64]time.Duration{}
+	for i, kv := range kvs {
+		if crowd[kv.Lease]++; crowd[kv.Lease] == 1 {
+			wanted[kv.Lease] = ttls[i%2]
+		}
+		require.Equal(t, ttls[i%2], wanted[kv.Lease])
+	}
+	for id, ttl := range wanted {
+		assert.LessOrEqual(t, crowd[id], 1000)
+		lease, err := client.TimeToLive(t.Context(), clientv3.LeaseID(id))
+		require.NoError(t, err)
+		assert.Equal(t, ttl+time.Minute, time.Duration(lease.GrantedTTL)*time.Second)
+	}
+}
+
+func TestRevokedPoolLeaseIsReplaced(t *testing.T) {
+	_, s := start(t)
+	opts := store.PutOptions{TTL: time.Hour}
+	require.NoError(t, second(s.OptimisticPut(t.Context(), "a", nil, 0, opts)))
+	require.NoError(t, s.Revoke(t.Context(), clientv3.LeaseID(get(t, s, "a").Lease)))
+	put, err := s.OptimisticPut(t.Context(), "b", nil, 0, opts)
+	require.NoError(t, err)
+	assert.True(t, put.Succeeded)
+	assert.NotZero(t, get(t, s, "b").Lease)
+}
+
+func TestPlainLeases(t *testing.T) {
+	_, s := start(t)
+	ctx := t.Context()
+	id, err := s.Grant(ctx, 99500*time.Millisecond)
+	require.NoError(t, err)
+	require.NoError(t, second(s.OptimisticPut(ctx, "k", nil, 0, store.PutOptions{LeaseID: id})))
+	ttl, err := s.KeepAlive(ctx, id)
+	require.NoError(t, err)
+	assert.Equal(t, 100*time.Second, ttl)
+	left, err := s.TimeToLive(ctx, id)
+	require.NoError(t, err)
+	assert.InDelta(t, 70, left.Seconds(), 30)
+
+	require.NoError(t, s.Revoke(ctx, id))
+	require.NoError(t, s.Revoke(ctx, id))
+	assert.Nil(t, get(t, s, "k"))
+	require.ErrorIs(t, second(s.KeepAlive(ctx, id)), store.ErrLeaseNotFound)
+	require.ErrorIs(t, second(s.TimeToLive(ctx, id)), store.ErrLeaseNotFound)
+	require.ErrorIs(t, second(s.Grant(ctx, 0)), store.ErrInvalid)
+}
+
+func TestCompactorsTakeTurnsAndAnnounceTheirRevision(t *testing.T) {
+	c, s := start(t)
+	old := set(t, s, "k", "1")
+	set(t, s, "k", "2")
+	announcements := watchInBackground(t, s, "compact_rev_key", store.WatchOptions{})
+	announced := make(chan int64, 1)
+	compactors := []*store.Store{
+		open(t, c.Config(), store.WithCompaction(300*time.Millisecond)), open(t, c.Config(), store.WithCompaction(300*time.Millisecond)),
+	}
+	require.NoError(t, second(announcements.until(t, func(changes store.Changes) bool {
+		for _, event := range changes.Events {
+			if revision, _ := strconv.ParseInt(string(event.Kv.Value), 10, 64); revision > old {
+				assert.Less(t, revision, changes.Revision)
+				announced <- revision
+				return true
+			}
+		}
+		return false
+	})))
+	revision := <-announced
+	eventually(t, "the history is compacted", func() bool {
+		return errors.Is(second(s.Get(t.Context(), "k", store.GetOptions{Revision: revision - 1})), store.ErrCompacted)
+	})
+	for _, compactor := range compactors {
+		require.NoError(t, compactor.Close())
+	}
+	require.NoError(t, s.Compact(t.Context(), old), "it is compacted already")
+	require.ErrorIs(t, s.Compact(t.Context(), 1<<40), store.ErrFutureRevision)
+}
