@@ -85,7 +85,8 @@ func neverConnected(err error) bool {
 }
 
 func (c *Cluster) begin(ctx context.Context, kind kind, token *string) (*call, *fault.Error) {
-	m, failure := c.pick(kind)
+	r := c.route.Load()
+	m, failure := c.pick(r, kind)
 	if err := ctx.Err(); err != nil && (failure == nil || failure.Transient) {
 		failure = fault.Classify(ctx, err).Unsent()
 	}
@@ -94,8 +95,10 @@ func (c *Cluster) begin(ctx context.Context, kind kind, token *string) (*call, *
 	}
 	call := &call{kind: kind, began: time.Now(), member: m, token: token}
 	call.deadline, _ = ctx.Deadline()
-	// Streams do not require a leader: clientv3 would end a watch for good.
-	call.ctx, call.cancel = context.WithCancelCause(withToken(ctx, token, kind != stream))
+	// The header costs a tenth of a call's memory, so a leader that is well is
+	// spared it. So is a stream, which clientv3 would then end for good.
+	requireLeader := kind != stream && (m != r.leader || !r.settled)
+	call.ctx, call.cancel = context.WithCancelCause(withToken(ctx, token, requireLeader))
 	m.track(call)
 	return call, nil
 }

@@ -13,13 +13,13 @@ const reviewInterval = 100 * time.Millisecond
 type route struct {
 	usable  []*member    // all of the best rank, unless that is down
 	leader  *member      // one of usable, or nil
+	settled bool         // usable are well
 	failure *fault.Error // set if usable is empty
 }
 
 // pick sends cheap calls to the leader, which saves them a hop, and spreads
 // ranges and streams over the members.
-func (c *Cluster) pick(kind kind) (*member, *fault.Error) {
-	r := c.route.Load()
+func (c *Cluster) pick(r *route, kind kind) (*member, *fault.Error) {
 	switch {
 	case r.failure != nil:
 		return nil, r.failure
@@ -39,7 +39,7 @@ func (c *Cluster) reroute(now time.Time) rank {
 		best = min(best, m.rank)
 	}
 	c.noteElection(now, best)
-	next := &route{}
+	next := &route{settled: best == well}
 	for _, m := range c.members {
 		if m.rank == best && best != down {
 			next.usable = append(next.usable, m)

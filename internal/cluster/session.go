@@ -75,12 +75,11 @@ func (c *Cluster) Authorize(ctx context.Context) (context.Context, error) {
 // withToken adds the metadata of a call. With requireLeader, a member that
 // has no leader refuses at once, which leaves the outcome certain.
 func withToken(ctx context.Context, token *string, requireLeader bool) context.Context {
-	pairs := make([]string, 0, 4)
 	if token != nil && *token != "" {
-		pairs = append(pairs, rpctypes.TokenFieldNameGRPC, *token)
+		ctx = metadata.AppendToOutgoingContext(ctx, rpctypes.TokenFieldNameGRPC, *token)
 	}
 	if requireLeader {
-		pairs = append(pairs, rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader)
+		ctx = metadata.AppendToOutgoingContext(ctx, rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader)
 	}
-	return metadata.AppendToOutgoingContext(ctx, pairs...)
+	return ctx
 }
