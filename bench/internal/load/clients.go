@@ -1,0 +1,222 @@
+package load
+
+import (
+	"cmp"
+	"context"
+	"strconv"
+	"sync"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/kubernetes"
+
+	"github.com/modrev-kv/modrev/store"
+)
+
+// writer makes single writes, all with GetOnFailure but creates, as the API
+// server does.
+type writer interface {
+	put(ctx context.Context, key string, value []byte, revision int64) (verdict, error)
+	remove(ctx context.Context, key string, revision int64) (verdict, error)
+}
+
+type verdict = kubernetes.PutResponse
+
+type client interface {
+	writer
+	get(ctx context.Context, key string) (*mvccpb.KeyValue, error)
+	createWithTTL(ctx context.Context, key string, value []byte, ttl time.Duration) (verdict, error)
+	increment(ctx context.Context, key string) error
+	// list reads all of prefix, limit keys at a time, or as it likes if that is 0.
+	list(ctx context.Context, prefix string, limit int64, page func([]*mvccpb.KeyValue)) error
+}
+
+// incremented adds one to the number that a value starts with.
+func incremented(kv *mvccpb.KeyValue) []byte {
+	n, _ := strconv.Atoi(string(kv.Value[:counterDigits]))
+	return counter(n + 1)
+}
+
+type modrev struct{ *store.Store }
+
+func (m modrev) put(ctx context.Context, key string, value []byte, revision int64) (verdict, error) {
+	response, err := m.OptimisticPut(ctx, key, value, revision, store.PutOptions{GetOnFailure: revision != 0})
+	return verdict(response), err
+}
+
+func (m modrev) remove(ctx context.Context, key string, revision int64) (verdict, error) {
+	response, err := m.OptimisticDelete(ctx, key, revision, store.DeleteOptions{GetOnFailure: true})
+	return verdict(response), err
+}
+
+func (m modrev) get(ctx context.Context, key string) (*mvccpb.KeyValue, error) {
+	response, err := m.Get(ctx, key, store.GetOptions{})
+	return response.KV, err
+}
+
+func (m modrev) createWithTTL(ctx context.Context, key string, value []byte, ttl time.Duration) (verdict, error) {
+	response, err := m.OptimisticPut(ctx, key, value, 0, store.PutOptions{TTL: ttl})
+	return verdict(response), err
+}
+
+func (m modrev) increment(ctx context.Context, key string) error {
+	_, err := m.Update(ctx, key, func(kv *mvccpb.KeyValue) (*store.Edit, error) {
+		return &store.Edit{Value: incremented(kv)}, nil
+	}, store.UpdateOptions{})
+	return err
+}
+
+func (m modrev) list(ctx context.Context, prefix string, limit int64, page func([]*mvccpb.KeyValue)) error {
+	// With a limit, Pages calls List with each token.
+	for response, err := range m.Pages(ctx, prefix, store.ListOptions{Limit: limit}) {
+		if err != nil {
+			return err
+		}
+		page(response.Kvs)
+	}
+	return nil
+}
+
+// peer uses etcd's kubernetes.Client as the API server does.
+type peer struct {
+	*kubernetes.Client
+
+	mu       sync.Mutex
+	lease    clientv3.LeaseID
+	leaseUse int
+}
+
+func (p *peer) put(ctx context.Context, key string, value []byte, revision int64) (verdict, error) {
+	return p.Kubernetes.OptimisticPut(ctx, key, value, revision, kubernetes.PutOptions{GetOnFailure: revision != 0})
+}
+
+func (p *peer) remove(ctx context.Context, key string, revision int64) (verdict, error) {
+	response, err := p.Kubernetes.OptimisticDelete(ctx, key, revision, kubernetes.DeleteOptions{GetOnFailure: true})
+	return verdict(response), err
+}
+
+func (p *peer) get(ctx context.Context, key string) (*mvccpb.KeyValue, error) {
+	response, err := p.Kubernetes.Get(ctx, key, kubernetes.GetOptions{})
+	return response.KV, err
+}
+
+func (p *peer) createWithTTL(ctx context.Context, key string, value []byte, ttl time.Duration) (verdict, error) {
+	id, err := p.sharedLease(ctx, ttl)
+	if err != nil {
+		return verdict{}, err
+	}
+	return p.Kubernetes.OptimisticPut(ctx, key, value, 0, kubernetes.PutOptions{LeaseID: id}) //nolint:staticcheck // there is no other way
+}
+
+// sharedLease grants one lease for each 1,000 keys.
+func (p *peer) sharedLease(ctx context.Context, ttl time.Duration) (clientv3.LeaseID, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.leaseUse%1000 == 0 {
+		grant, err := p.Grant(ctx, int64((ttl + ttl/20).Seconds()))
+		if err != nil {
+			return 0, err
+		}
+		p.lease = grant.ID
+	}
+	p.leaseUse++
+	return p.lease, nil
+}
+
+func (p *peer) increment(ctx context.Context, key string) error {
+	kv, err := p.get(ctx, key)
+	for v := (verdict{KV: kv}); err == nil && !v.Succeeded; {
+		v, err = p.put(ctx, key, incremented(v.KV), v.KV.ModRevision)
+	}
+	return err
+}
+
+func (p *peer) list(ctx context.Context, prefix string, limit int64, page func([]*mvccpb.KeyValue)) error {
+	if limit == 0 {
+		return p.stream(ctx, prefix, page)
+	}
+	for opts := (kubernetes.ListOptions{Limit: limit}); ; {
+		response, err := p.Kubernetes.List(ctx, prefix, opts)
+		if err != nil {
+			return err
+		}
+		page(response.Kvs)
+		if response.Count == int64(len(response.Kvs)) {
+			return nil
+		}
+		opts.Revision = cmp.Or(opts.Revision, response.Revision)
+		opts.Continue = string(response.Kvs[len(response.Kvs)-1].Key) + "\x00"
+	}
+}
+
+func (p *peer) stream(ctx context.Context, prefix string, page func([]*mvccpb.KeyValue)) error {
+	chunks, err := p.GetStream(ctx, prefix, clientv3.WithPrefix())
+	if err != nil {
+		return err
+	}
+	for chunk := range chunks {
+		if err := chunk.Err(); err != nil {
+			return err
+		}
+		page(chunk.Kvs)
+	}
+	return nil
+}
+
+// floor is the least that a write can cost: a bare gRPC call to the leader,
+// with a request that was made beforehand. It serves only writes.
+type floor struct {
+	client
+	kv       pb.KVClient
+	requests sync.Pool
+}
+
+type readyMade struct {
+	request  pb.TxnRequest
+	key      []byte
+	revision pb.Compare_ModRevision
+	put      pb.PutRequest
+	remove   pb.DeleteRangeRequest
+	read     pb.RangeRequest
+
+	onPut, onRemove, onFailure []*pb.RequestOp
+}
+
+func newReadyMade() any {
+	r := &readyMade{}
+	r.request.Compare = []*pb.Compare{{Target: pb.Compare_MOD, TargetUnion: &r.revision}}
+	r.onPut = []*pb.RequestOp{{Request: &pb.RequestOp_RequestPut{RequestPut: &r.put}}}
+	r.onRemove = []*pb.RequestOp{{Request: &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: &r.remove}}}
+	r.onFailure = []*pb.RequestOp{{Request: &pb.RequestOp_RequestRange{RequestRange: &r.read}}}
+	return r
+}
+
+func (f *floor) remove(ctx context.Context, key string, revision int64) (verdict, error) {
+	return f.put(ctx, key, nil, revision)
+}
+
+// put deletes if value is nil.
+func (f *floor) put(ctx context.Context, key string, value []byte, revision int64) (verdict, error) {
+	r := f.requests.Get().(*readyMade)
+	defer f.requests.Put(r)
+	r.key = append(r.key[:0], key...)
+	r.request.Compare[0].Key, r.put.Key, r.remove.Key, r.read.Key = r.key, r.key, r.key, r.key
+	r.revision.ModRevision, r.put.Value = revision, value
+	r.request.Success, r.request.Failure = r.onPut, r.onFailure
+	if value == nil {
+		r.request.Success = r.onRemove
+	}
+	if revision == 0 {
+		r.request.Failure = nil
+	}
+	reply, err := f.kv.Txn(ctx, &r.request)
+	v := verdict{Succeeded: reply.GetSucceeded(), Revision: reply.GetHeader().GetRevision()}
+	for _, response := range reply.GetResponses() {
+		for _, kv := range response.GetResponseRange().GetKvs() {
+			v.KV = kv
+		}
+	}
+	return v, err
+}

@@ -1,0 +1,73 @@
+package load
+
+import (
+	"fmt"
+
+	"github.com/modrev-kv/modrev/store"
+)
+
+// Scenario is a workload with its setting.
+type Scenario struct {
+	Work             string
+	Members, Callers int
+	Keys             int  // that a list reads
+	Long             bool // takes minutes, so runs only on request
+
+	workload         workload
+	singleWrites     bool // the floor can run it
+	shared, receipts bool
+	skewed           bool
+}
+
+// Name is unique among the scenarios, and is a valid benchmark name.
+func (s Scenario) Name() string {
+	if s.Keys > 0 {
+		return fmt.Sprintf("%s/keys=%d/members=%d", s.Work, s.Keys, s.Members)
+	}
+	return fmt.Sprintf("%s/callers=%d/members=%d", s.Work, s.Callers, s.Members)
+}
+
+// Contenders returns who runs the scenario.
+func (s Scenario) Contenders() []Contender {
+	if s.singleWrites {
+		return []Contender{Peer, Modrev, Floor}
+	}
+	return []Contender{Peer, Modrev}
+}
+
+func (s Scenario) options(prefix string) (opts []store.Option) {
+	if s.shared {
+		opts = append(opts, store.WithSharedRevisions())
+	}
+	if s.receipts {
+		opts = append(opts, store.WithReceipts(prefix+"receipts/"))
+	}
+	return opts
+}
+
+// Scenarios returns them all.
+func Scenarios() []Scenario {
+	return []Scenario{
+		{Work: "get", Members: 1, Callers: 1, workload: get},
+		{Work: "get", Members: 1, Callers: 256, workload: get},
+		{Work: "update", Members: 1, Callers: 1, workload: update, singleWrites: true},
+		{Work: "update", Members: 1, Callers: 256, workload: update, singleWrites: true},
+		{Work: "update", Members: 3, Callers: 64, workload: update, singleWrites: true},
+		{Work: "create", Members: 1, Callers: 256, workload: create, singleWrites: true},
+		{Work: "conflict", Members: 1, Callers: 256, workload: conflict, singleWrites: true},
+		{Work: "delete", Members: 1, Callers: 256, workload: remove, singleWrites: true},
+		{Work: "ttl-create", Members: 1, Callers: 64, workload: createWithTTL},
+		{Work: "hot-key", Members: 1, Callers: 64, workload: hotKey},
+		{Work: "mix", Members: 1, Callers: 64, workload: mix},
+		{Work: "shared-update", Members: 1, Callers: 1, workload: update, shared: true},
+		{Work: "shared-update", Members: 1, Callers: 256, workload: update, shared: true},
+		{Work: "shared-update", Members: 3, Callers: 256, workload: update, shared: true},
+		{Work: "receipts-update", Members: 1, Callers: 1, workload: update, receipts: true},
+		{Work: "receipts-update", Members: 1, Callers: 256, workload: update, receipts: true},
+		{Work: "list", Members: 1, Callers: 1, Keys: 100_000, workload: listing(pageSize)},
+		{Work: "list", Members: 1, Callers: 1, Keys: 50_000, Long: true, workload: listing(pageSize)},
+		{Work: "list", Members: 1, Callers: 1, Keys: 500_000, Long: true, workload: listing(pageSize)},
+		{Work: "skewed-list", Members: 1, Callers: 1, Keys: 100_000, Long: true, workload: listing(pageSize), skewed: true},
+		{Work: "stream", Members: 1, Callers: 1, Keys: 500_000, Long: true, workload: listing(0)},
+	}
+}

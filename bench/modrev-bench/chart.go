@@ -1,0 +1,71 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"image/color"
+	"slices"
+
+	"gonum.org/v1/plot"
+	"gonum.org/v1/plot/plotter"
+	"gonum.org/v1/plot/vg"
+
+	"github.com/modrev-kv/modrev/bench/internal/load"
+)
+
+// whiskers are the ratios' ranges over the rounds.
+type whiskers struct {
+	plotter.XYs
+	plotter.XErrors
+}
+
+func (r report) saveChart(file string) error {
+	var (
+		names   []string
+		medians plotter.Values
+		ranges  whiskers
+		figures plotter.XYLabels
+		most    = 1.0
+	)
+	for _, result := range slices.Backward(r.Results) {
+		ratio, y := result.ratio(load.Modrev, throughput), float64(len(names))
+		names, medians, most = append(names, label(result.scenario)), append(medians, ratio.median), max(most, ratio.most)
+		ranges.XYs = append(ranges.XYs, plotter.XY{X: ratio.median, Y: y})
+		ranges.XErrors = append(ranges.XErrors, struct{ Low, High float64 }{ratio.median - ratio.least, ratio.most - ratio.median})
+		figures.XYs = append(figures.XYs, plotter.XY{X: max(ratio.most, 1), Y: y})
+		figures.Labels = append(figures.Labels, fmt.Sprintf("%.2fx", ratio.median))
+	}
+	top := float64(len(names)) - 0.4
+
+	bars, barsErr := plotter.NewBarChart(medians, vg.Points(12))
+	spreads, spreadsErr := plotter.NewXErrorBars(ranges)
+	labels, labelsErr := plotter.NewLabels(figures)
+	parity, parityErr := plotter.NewLine(plotter.XYs{{X: 1, Y: -0.6}, {X: 1, Y: top}})
+	if err := errors.Join(barsErr, spreadsErr, labelsErr, parityErr); err != nil {
+		return fmt.Errorf("drawing the chart: %w", err)
+	}
+	bars.Horizontal, bars.Color, bars.LineStyle.Width = true, color.RGBA{R: 0x5b, G: 0x9b, B: 0xd5, A: 0xff}, 0
+	labels.Offset = vg.Point{X: 6, Y: -3}
+	parity.Dashes = []vg.Length{3, 3}
+
+	p := plot.New()
+	p.Title.Text = "modrev's throughput as a multiple of etcd's kubernetes.Client"
+	p.X.Label.Text = "median and range of interleaved rounds; the dashed line is etcd's client"
+	p.Add(bars, parity, spreads, labels)
+	p.NominalY(names...)
+	p.X.Min, p.X.Max = 0, most*1.1
+	return p.Save(640, vg.Length(80+19*len(names)), file)
+}
+
+func label(s load.Scenario) string {
+	text := fmt.Sprintf("%s, %d callers", s.Work, s.Callers)
+	if s.Keys > 0 {
+		text = fmt.Sprintf("%s, %d keys", s.Work, s.Keys)
+	} else if s.Callers == 1 {
+		text = s.Work + ", 1 caller"
+	}
+	if s.Members > 1 {
+		text += fmt.Sprintf(", %d members", s.Members)
+	}
+	return text + " "
+}

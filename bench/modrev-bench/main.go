@@ -1,0 +1,131 @@
+// Command modrev-bench measures modrev beside etcd's kubernetes.Client.
+//
+// By default it starts its own etcd for each scenario, and takes about three
+// minutes. With -endpoints it measures your cluster instead, under fresh
+// prefixes that it removes even when interrupted. It never compacts there.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"slices"
+	"syscall"
+
+	"github.com/modrev-kv/modrev/bench/internal/load"
+	"github.com/modrev-kv/modrev/bench/internal/server"
+)
+
+// On a user's cluster, all that is written stays in its history until it
+// compacts, so rounds are kept small.
+const (
+	maxOpsOnUsersCluster  = 1000
+	maxKeysOnUsersCluster = 20_000
+)
+
+func main() {
+	server.BecomeEtcdIfChild()
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	err := run(ctx, os.Args[1:], os.Stdout, os.Stderr)
+	stop()
+	if err != nil && !errors.Is(err, flag.ErrHelp) {
+		fmt.Fprintln(os.Stderr, "modrev-bench:", err)
+		os.Exit(1)
+	}
+}
+
+func run(ctx context.Context, args []string, out, progress io.Writer) error {
+	o, err := parseFlags(args, progress)
+	if err != nil {
+		return err
+	}
+	scenarios := o.scenarios()
+	if len(scenarios) == 0 {
+		return errors.New("no scenario matches")
+	}
+	if err := os.MkdirAll(o.out, 0o750); err != nil {
+		return err
+	}
+	r := newReport()
+	for i, s := range scenarios {
+		fmt.Fprintf(progress, "[%d/%d] %s ", i+1, len(scenarios), s.Name())
+		result, err := o.measure(ctx, s, progress)
+		if err != nil {
+			fmt.Fprintln(progress)
+			return err
+		}
+		fmt.Fprintln(progress, "", result.ratio(load.Modrev, throughput))
+		r.Results = append(r.Results, result)
+	}
+	fmt.Fprint(out, r.table())
+	if err := r.save(o.out); err != nil {
+		return err
+	}
+	fmt.Fprintln(progress, "results are in", o.out)
+	return nil
+}
+
+func (o options) scenarios() (chosen []load.Scenario) {
+	for _, s := range load.Scenarios() {
+		if o.cluster != nil {
+			s.Members, s.Keys = len(o.cluster.Endpoints), min(s.Keys, maxKeysOnUsersCluster)
+		}
+		repeated := slices.ContainsFunc(chosen, func(c load.Scenario) bool { return c.Name() == s.Name() })
+		if o.only.MatchString(s.Name()) && (o.long || !s.Long) && (o.members == 0 || o.members == s.Members) && !repeated {
+			chosen = append(chosen, s)
+		}
+	}
+	return chosen
+}
+
+func (o options) measure(ctx context.Context, s load.Scenario, progress io.Writer) (r result, err error) {
+	cfg := o.cluster
+	if cfg == nil {
+		etcd, err := server.Start(ctx, o.etcd, s.Members)
+		if err != nil {
+			return r, err
+		}
+		defer etcd.Close()
+		cfg = &etcd.Config
+	}
+	bench, err := load.Open(ctx, *cfg, o.prefix, s)
+	defer func() { err = errors.Join(err, bench.Close(o.cluster != nil)) }()
+	if err != nil {
+		return r, err
+	}
+	round := func(who load.Contender, ops int) (load.Sample, error) {
+		if o.cluster != nil {
+			ops = min(ops, maxOpsOnUsersCluster)
+		}
+		return bench.Round(ctx, who, ops, func(timed func()) { timed() })
+	}
+
+	// A warm-up finds how many operations fill a round. A list is one.
+	contenders, ops := s.Contenders(), map[load.Contender]int{}
+	for _, who := range contenders {
+		if ops[who] = 1; s.Keys == 0 {
+			warm, err := round(who, max(100, 4*s.Callers))
+			if err != nil {
+				return r, err
+			}
+			ops[who] = max(2*s.Callers, int(warm.OpsPerSecond*o.roundTime.Seconds()))
+		}
+	}
+	r = result{Name: s.Name(), Etcd: bench.Version, Rounds: map[load.Contender][]load.Sample{}, scenario: s}
+	for n := range o.rounds {
+		for i := range contenders {
+			who := contenders[(i+n)%len(contenders)] // each takes its turn at going first
+			sample, err := round(who, ops[who])
+			if err != nil {
+				return r, err
+			}
+			r.Rounds[who] = append(r.Rounds[who], sample)
+		}
+		fmt.Fprint(progress, ".")
+	}
+	return r, nil
+}
