@@ -1,0 +1,143 @@
+package mirror
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"runtime/debug"
+	"time"
+
+	"go.etcd.io/bbolt"
+	bolterrors "go.etcd.io/bbolt/errors"
+)
+
+const (
+	fileMode    = 0o600
+	lockTimeout = time.Second
+	draftSuffix = ".new"
+)
+
+var errInUse = errors.New("another mirror has the file open")
+
+// file is a Mirror's bbolt database. A new one is a draft, under another name,
+// until it holds a whole revision.
+type file struct {
+	path, prefix string
+	db           *bbolt.DB
+	draft        bool
+}
+
+// openFile returns what the file holds, or no snapshot if it is new.
+func openFile(path, prefix string) (*file, *snapshot, error) {
+	f := &file{path: path, prefix: prefix}
+	info, err := os.Stat(path)
+	if errors.Is(err, fs.ErrNotExist) || err == nil && info.Mode().IsRegular() && info.Size() == 0 {
+		return f, nil, f.openDraft()
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	s, savedPrefix, err := load(path, info.Size())
+	if err != nil {
+		return nil, nil, err
+	}
+	if savedPrefix != prefix {
+		return nil, nil, fmt.Errorf("%w: the file is of prefix %q", ErrMismatch, savedPrefix)
+	}
+	f.db, err = openDB(path, false)
+	return f, s, err
+}
+
+func (f *file) openDraft() (err error) {
+	f.draft = true
+	// One that a kill left behind may be half made.
+	if stale, err := openDB(f.path+draftSuffix, false); errors.Is(err, errInUse) {
+		return err
+	} else if err == nil {
+		_ = stale.Close()
+	}
+	_ = os.Remove(f.path + draftSuffix) // if it stays, the next line says why
+	f.db, err = openDB(f.path+draftSuffix, false)
+	return err
+}
+
+// load reads the file without writing to it.
+func load(path string, size int64) (s *snapshot, prefix string, err error) {
+	db, err := openDB(path, true)
+	if err != nil {
+		return nil, "", err
+	}
+	defer func() { _ = db.Close() }() // nothing was written
+	err = contain(func() error {
+		return db.View(func(tx *bbolt.Tx) (err error) {
+			if tx.Size() > size {
+				return errors.New("it is cut short")
+			}
+			s, prefix, err = readSnapshot(tx)
+			return err
+		})
+	})
+	if err != nil {
+		return nil, "", fmt.Errorf("%w: %w", ErrDamaged, err)
+	}
+	return s, prefix, nil
+}
+
+func openDB(path string, readOnly bool) (db *bbolt.DB, err error) {
+	var opened *os.File
+	err = contain(func() (err error) {
+		db, err = bbolt.Open(path, fileMode, &bbolt.Options{
+			Timeout: lockTimeout, ReadOnly: readOnly, PreLoadFreelist: true,
+			OpenFile: func(name string, flag int, mode os.FileMode) (_ *os.File, err error) {
+				opened, err = os.OpenFile(name, flag, mode)
+				return opened, err
+			},
+		})
+		return err
+	})
+	switch _, isPathError := errors.AsType[*fs.PathError](err); {
+	case err == nil || isPathError:
+		return db, err
+	case errors.Is(err, bolterrors.ErrTimeout):
+		return nil, errInUse
+	default:
+		_ = opened.Close() // bbolt has not, if it panicked
+		return nil, fmt.Errorf("%w: %w", ErrDamaged, err)
+	}
+}
+
+// contain turns into an error the panic or memory fault with which bbolt meets
+// a damaged page.
+func contain(do func() error) (err error) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if recover() != nil {
+			err = errors.New("a page is unreadable")
+		}
+	}()
+	return do()
+}
+
+// write stores s in one transaction, so a kill leaves it or the one before.
+func (f *file) write(s *snapshot, keys map[string]bool) error {
+	err := contain(func() error {
+		return f.db.Update(func(tx *bbolt.Tx) error { return writeSnapshot(tx, f.prefix, s, keys) })
+	})
+	if err == nil && f.draft {
+		if err = os.Rename(f.path+draftSuffix, f.path); err == nil {
+			f.draft = false
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("writing %s: %w", f.path, err)
+	}
+	return nil
+}
+
+func (f *file) close() error {
+	if f.draft {
+		_ = os.Remove(f.path + draftSuffix) // the next Open would
+	}
+	return f.db.Close()
+}

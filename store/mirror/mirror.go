@@ -1,0 +1,139 @@
+// Package mirror keeps a local copy of a prefix, fed by one watch and
+// optionally kept on disk, and serves reads from it.
+//
+// Every read sees one whole revision, and says which. It may be stale: ask for
+// a MinRevision to see your own writes, and look at InTouch.
+package mirror
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/modrev-kv/modrev/store"
+)
+
+var (
+	// ErrDamaged means that a file is not a whole mirror file that this
+	// release can read. The file is left as it is.
+	ErrDamaged = errors.New("mirror file is damaged")
+	// ErrMismatch means that the copy is of another prefix or cluster, or is
+	// ahead of a cluster that was restored. Any file is left as it is.
+	ErrMismatch = errors.New("mirror does not match")
+	// ErrClosed means that the Mirror was closed. It is store.ErrClosed.
+	ErrClosed = store.ErrClosed
+)
+
+// relists bounds how often Open starts again after a compaction overtook its list.
+const relists = 3
+
+// Options are the options of Open.
+type Options struct {
+	// File, if not empty, keeps the copy across restarts. It is made with mode
+	// 0600, and one Mirror at a time may use it.
+	File string
+}
+
+// Mirror is a local copy of a prefix, all of it in memory. It is safe for
+// concurrent use.
+type Mirror struct {
+	store  *store.Store
+	prefix string
+	saver  *saver // nil without a file
+
+	current  atomic.Pointer[snapshot]
+	verified atomic.Bool // the cluster is known to be the copy's
+	inTouch  atomic.Bool
+	trouble  atomic.Pointer[error] // why it is not in touch
+
+	ctx     context.Context // its cause is what reads fail with
+	stop    context.CancelCauseFunc
+	workers sync.WaitGroup
+	close   func() error
+}
+
+// Open returns once there is a whole revision to serve: from the file if that
+// exists, even while etcd is unreachable, and otherwise from a list, which ctx
+// bounds. To start without etcd, open the Store with store.WithLazyConnect.
+func Open(ctx context.Context, s *store.Store, prefix string, opts Options) (*Mirror, error) {
+	m := &Mirror{store: s, prefix: prefix}
+	m.ctx, m.stop = context.WithCancelCause(context.Background())
+	m.close = sync.OnceValue(m.shutDown)
+	if err := m.open(ctx, opts.File); err != nil {
+		_ = m.close() // err says more
+		return nil, m.annotate(err)
+	}
+	m.workers.Go(m.follow)
+	m.workers.Go(m.keepInTouch)
+	if m.saver != nil {
+		m.workers.Go(func() { m.saver.run(m.ctx) })
+	}
+	return m, nil
+}
+
+func (m *Mirror) open(ctx context.Context, path string) error {
+	if m.store == nil {
+		return fmt.Errorf("%w: nil Store", store.ErrInvalid)
+	}
+	if path != "" {
+		f, saved, err := openFile(path, m.prefix)
+		if err != nil {
+			return fmt.Errorf("%s: %w", path, err)
+		}
+		m.saver = newSaver(f)
+		if saved != nil {
+			m.current.Store(saved)
+			if err := m.checkCluster(ctx); errors.Is(err, ErrMismatch) {
+				return fmt.Errorf("%s: %w", path, err)
+			}
+			return nil
+		}
+	}
+	err := m.relist(ctx)
+	for n := 0; n < relists && errors.Is(err, store.ErrCompacted); n++ {
+		err = m.relist(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	m.inTouch.Store(true)
+	if m.saver != nil {
+		return m.saver.save()
+	}
+	return nil
+}
+
+// Err says why the Mirror has stopped, is out of touch or cannot write its
+// file, or returns nil. It keeps trying, except after ErrMismatch and Close.
+func (m *Mirror) Err() error {
+	err := context.Cause(m.ctx)
+	if trouble := m.trouble.Load(); err == nil && trouble != nil && !m.inTouch.Load() {
+		err = *trouble
+	}
+	if m.saver != nil {
+		err = errors.Join(err, m.saver.err())
+	}
+	return m.annotate(err)
+}
+
+// Close stops the Mirror and brings its file up to date. It leaves the Store
+// open, and may be called again.
+func (m *Mirror) Close() error { return m.annotate(m.close()) }
+
+func (m *Mirror) shutDown() error {
+	m.stop(ErrClosed)
+	m.workers.Wait()
+	if m.saver == nil {
+		return nil
+	}
+	return errors.Join(m.saver.save(), m.saver.file.close())
+}
+
+func (m *Mirror) annotate(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("mirror of %q: %w", m.prefix, err)
+}

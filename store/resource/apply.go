@@ -1,0 +1,49 @@
+package resource
+
+import (
+	"cmp"
+	"context"
+	"time"
+	"unicode/utf8"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/modrev-kv/modrev/txn"
+)
+
+// ApplyOptions are the options of Apply. Those that WriteOptions has too mean
+// the same.
+type ApplyOptions struct {
+	Manager string // required
+	Force   bool   // takes fields from other managers
+	Guards  []txn.Guard
+	TTL     time.Duration
+	DryRun  bool
+}
+
+// Apply makes configuration, a JSON object, the whole of what opts.Manager
+// wants of an object, as Kubernetes' server-side apply does without a schema:
+// objects merge field by field, and a list is one field.
+//
+// It creates an absent object, and removes the fields that the manager has
+// dropped and nobody else owns. It fails with an *ApplyConflictError rather
+// than change another manager's field. If it changes nothing, it writes
+// nothing. Owners are stored in the object's metadata.managedFields. The
+// limits are those of MergePatch.
+func (c *Collection[T]) Apply(ctx context.Context, ref Ref, configuration []byte, opts ApplyOptions) (Object[T], error) {
+	refusal := checkInput("configuration", configuration)
+	if opts.Manager == "" || !utf8.ValidString(opts.Manager) {
+		refusal = cmp.Or(refusal, invalid("Apply needs a manager, in UTF-8"))
+	}
+	writeOpts := WriteOptions{Guards: opts.Guards, TTL: opts.TTL, DryRun: opts.DryRun}
+	return c.write(ctx, "apply", ref, writeOpts, func(current *mvccpb.KeyValue) ([]byte, error) {
+		if refusal != nil {
+			return nil, refusal
+		}
+		stored := []byte("{}")
+		if current != nil {
+			stored = current.Value
+		}
+		return apply(stored, configuration, opts.Manager, opts.Force)
+	})
+}

@@ -1,0 +1,150 @@
+// Package resource keeps typed objects in a Store, under Kubernetes' key layout:
+// root/resource/namespace/name, or root/resource/name if cluster-wide.
+//
+// Errors name the resource, namespace and name. They keep the Store's classes,
+// so a write that fails with store.ErrOutcomeUnknown may have been applied.
+package resource
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/modrev-kv/modrev/store"
+)
+
+// Config describes a Collection.
+type Config[T any] struct {
+	Root             string // such as "/registry"
+	Resource         string // such as "pods" or "example.com/widgets"
+	ClusterWide      bool   // objects have no namespace
+	DefaultNamespace string // where a Ref has none; "default" if empty
+	// Codec is JSON if nil. With that, json.RawMessage is stored and returned
+	// byte for byte.
+	Codec Codec[T]
+}
+
+// Ref names an object. Neither part may be "." or "..", or hold a slash.
+type Ref struct {
+	Namespace string // empty: the default, or none if cluster-wide
+	Name      string
+}
+
+// String returns namespace/name, or the name alone.
+func (r Ref) String() string {
+	if r.Namespace == "" {
+		return r.Name
+	}
+	return r.Namespace + "/" + r.Name
+}
+
+// Object is a value with its name and its mod revision.
+type Object[T any] struct {
+	Ref
+	Value    T
+	Revision int64
+}
+
+// Collection holds the objects of one resource. It is safe for concurrent use.
+type Collection[T any] struct {
+	store  *store.Store
+	cfg    Config[T]
+	prefix string // ends in a slash
+}
+
+// New returns the Collection that cfg describes. It makes no request.
+func New[T any](s *store.Store, cfg Config[T]) (*Collection[T], error) {
+	var err error
+	for segment := range strings.SplitSeq(cfg.Resource, "/") {
+		err = cmp.Or(err, checkSegment("resource", segment))
+	}
+	switch {
+	case s == nil:
+		err = invalid("nil Store")
+	case cfg.ClusterWide && cfg.DefaultNamespace != "":
+		err = invalid("a cluster-wide resource has no default namespace")
+	case !cfg.ClusterWide:
+		cfg.DefaultNamespace = cmp.Or(cfg.DefaultNamespace, "default")
+		err = cmp.Or(err, checkSegment("namespace", cfg.DefaultNamespace))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("resource %q: %w", cfg.Resource, err)
+	}
+	if cfg.Codec == nil {
+		cfg.Codec = jsonCodec[T]{}
+	}
+	return &Collection[T]{store: s, cfg: cfg, prefix: strings.TrimSuffix(cfg.Root, "/") + "/" + cfg.Resource + "/"}, nil
+}
+
+func checkSegment(what, segment string) error {
+	if segment == "" || segment == "." || segment == ".." || strings.Contains(segment, "/") {
+		return invalid(`a %s must not be empty, "." or "..", or hold a slash`, what)
+	}
+	return nil
+}
+
+// Key returns the key of an object, for use in a guard.
+func (c *Collection[T]) Key(ref Ref) (string, error) {
+	ref, key, err := c.locate(ref)
+	return key, c.annotate("locate", ref, err)
+}
+
+// locate fills in ref's namespace, and returns its key.
+func (c *Collection[T]) locate(ref Ref) (Ref, string, error) {
+	ref.Namespace = cmp.Or(ref.Namespace, c.cfg.DefaultNamespace)
+	prefix, err := c.scope(ref.Namespace, false)
+	if err := cmp.Or(err, checkSegment("name", ref.Name)); err != nil {
+		return ref, "", err
+	}
+	return ref, prefix + ref.Name, nil
+}
+
+// scope returns the prefix of one namespace, or of all.
+func (c *Collection[T]) scope(namespace string, all bool) (string, error) {
+	switch {
+	case namespace != "" && c.cfg.ClusterWide:
+		return "", invalid("a cluster-wide resource has no namespaces")
+	case namespace != "" && all:
+		return "", invalid("both Namespace and AllNamespaces are set")
+	case all || c.cfg.ClusterWide:
+		return c.prefix, nil
+	}
+	namespace = cmp.Or(namespace, c.cfg.DefaultNamespace)
+	return c.prefix + namespace + "/", checkSegment("namespace", namespace)
+}
+
+// identify returns the object of a key under the prefix, without its value.
+func (c *Collection[T]) identify(kv *mvccpb.KeyValue) (Object[T], error) {
+	object := Object[T]{Ref: Ref{Name: string(kv.Key[len(c.prefix):])}, Revision: kv.ModRevision}
+	if !c.cfg.ClusterWide {
+		object.Namespace, object.Name, _ = strings.Cut(object.Name, "/")
+	}
+	if _, key, _ := c.locate(object.Ref); key != string(kv.Key) {
+		return object, &DecodeError{Key: string(kv.Key), Err: errForeignKey}
+	}
+	return object, nil
+}
+
+// decode returns the object's name and revision even if it fails.
+func (c *Collection[T]) decode(kv *mvccpb.KeyValue) (Object[T], error) {
+	object, err := c.identify(kv)
+	if err != nil {
+		return object, err
+	}
+	value, err := c.cfg.Codec.Decode(kv.Value)
+	if err != nil {
+		return object, &DecodeError{Key: string(kv.Key), Err: err}
+	}
+	object.Value = value
+	return object, nil
+}
+
+// annotate names the object that err, which may be nil, belongs to.
+func (c *Collection[T]) annotate(verb string, ref Ref, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s %s %q: %w", verb, c.cfg.Resource, ref, err)
+}

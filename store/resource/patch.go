@@ -1,0 +1,95 @@
+package resource
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+
+	jsonpatch "github.com/evanphx/json-patch/v5"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/modrev-kv/modrev/store"
+)
+
+const (
+	maxPatchOperations = 1000
+	maxCopiedBytes     = 2 << 20
+)
+
+// MergePatch applies a JSON merge patch (RFC 7386) to the stored JSON,
+// atomically, so fields that T does not declare survive. The patch may have
+// 2 MiB, and it and the result 100 levels.
+func (c *Collection[T]) MergePatch(ctx context.Context, ref Ref, patch []byte, opts WriteOptions) (Object[T], error) {
+	return c.patch(ctx, ref, patch, opts, func(stored []byte) ([]byte, error) {
+		patched, err := jsonpatch.MergePatch(stored, patch)
+		if err != nil {
+			return nil, invalid("the patch does not apply: %w", err)
+		}
+		return patched, nil
+	})
+}
+
+// JSONPatch is MergePatch for a JSON Patch (RFC 6902). It may have 1,000
+// operations, whose copies add 2 MiB at most. A failed test is ErrConflict.
+func (c *Collection[T]) JSONPatch(ctx context.Context, ref Ref, patch []byte, opts WriteOptions) (Object[T], error) {
+	return c.patch(ctx, ref, patch, opts, func(stored []byte) ([]byte, error) {
+		operations, err := jsonpatch.DecodePatch(patch)
+		if err != nil {
+			return nil, invalid("the patch is not a list of JSON Patch operations: %w", discreet{err})
+		}
+		if len(operations) > maxPatchOperations {
+			return nil, fmt.Errorf("%w: the patch has %d operations; the limit is %d", store.ErrTooLarge, len(operations), maxPatchOperations)
+		}
+		patched, err := operations.ApplyWithOptions(stored, &jsonpatch.ApplyOptions{AccumulatedCopySizeLimit: maxCopiedBytes})
+		class := store.ErrInvalid
+		if _, grew := errors.AsType[*jsonpatch.AccumulatedCopySizeError](err); grew {
+			class = store.ErrTooLarge
+		} else if errors.Is(err, jsonpatch.ErrTestFailed) {
+			class = ErrConflict
+		} else if err == nil {
+			return patched, nil
+		}
+		return nil, fmt.Errorf("%w: the patch does not apply: %w", class, err)
+	})
+}
+
+func (c *Collection[T]) patch(ctx context.Context, ref Ref, patch []byte, opts WriteOptions, apply func(stored []byte) ([]byte, error)) (Object[T], error) {
+	refusal := checkInput("patch", patch)
+	return c.write(ctx, "patch", ref, opts, func(current *mvccpb.KeyValue) ([]byte, error) {
+		if err := cmp.Or(refusal, c.require(current, 0)); err != nil {
+			return nil, err
+		}
+		before, err := parseDocument("stored object", current.Value)
+		if err != nil {
+			return nil, err
+		}
+		patched, err := withoutPanic(apply, current.Value)
+		if err != nil {
+			return nil, err
+		}
+		after, err := parseDocument("result", patched)
+		if err != nil {
+			return nil, err
+		}
+		if reflect.DeepEqual(before, after) {
+			return current.Value, nil
+		}
+		takeManagedFields(after) // they are as deep as the object, and then some
+		if err := checkDepth("result", after); err != nil {
+			return nil, err
+		}
+		return trackUpdate(current.Value, patched, opts.Manager)
+	})
+}
+
+// withoutPanic contains json-patch, which panics on some patches that involve null.
+func withoutPanic(apply func([]byte) ([]byte, error), stored []byte) (patched []byte, err error) {
+	defer func() {
+		if recover() != nil {
+			patched, err = nil, invalid("the patch does not apply")
+		}
+	}()
+	return apply(stored)
+}
