@@ -7,17 +7,17 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/bench/internal/load"
-	"github.com/modrev-kv/modrev/bench/internal/server"
+	"github.com/modrev-kv/modrev/internal/benchetcd"
 )
 
 func TestMain(m *testing.M) {
-	server.BecomeEtcdIfChild()
+	benchetcd.BecomeEtcdIfChild()
 	m.Run()
 }
 
 func startEtcd(b *testing.B, members int) clientv3.Config {
 	b.Helper()
-	etcd, err := server.Start(b.Context(), "", members)
+	etcd, err := benchetcd.Start(b.Context(), "", members)
 	require.NoError(b, err)
 	b.Cleanup(etcd.Close)
 	return etcd.Config

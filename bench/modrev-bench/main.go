@@ -17,7 +17,7 @@ import (
 	"syscall"
 
 	"github.com/modrev-kv/modrev/bench/internal/load"
-	"github.com/modrev-kv/modrev/bench/internal/server"
+	"github.com/modrev-kv/modrev/internal/benchetcd"
 )
 
 // On a user's cluster, all that is written stays in its history until it
@@ -28,7 +28,7 @@ const (
 )
 
 func main() {
-	server.BecomeEtcdIfChild()
+	benchetcd.BecomeEtcdIfChild()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, os.Args[1:], os.Stdout, os.Stderr)
 	stop()
@@ -85,7 +85,7 @@ func (o options) scenarios() (chosen []load.Scenario) {
 func (o options) measure(ctx context.Context, s load.Scenario, progress io.Writer) (r result, err error) {
 	cfg := o.cluster
 	if cfg == nil {
-		etcd, err := server.Start(ctx, o.etcd, s.Members)
+		etcd, err := benchetcd.Start(ctx, o.etcd, s.Members)
 		if err != nil {
 			return r, err
 		}

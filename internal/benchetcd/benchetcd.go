@@ -1,6 +1,6 @@
-// Package server runs etcd in processes of its own, with its default settings
+// Package benchetcd runs etcd in processes of its own, with its default settings
 // and fsync on, so that the CPU and allocations of this process are a client's.
-package server
+package benchetcd
 
 import (
 	"context"
