@@ -121,7 +121,12 @@ func (h *Hold) Valid() bool {
 // Release ends the Hold, and then the tenure if it still stands, so that a
 // waiter takes over at once. It may be called again, and after a loss.
 func (h *Hold) Release(ctx context.Context) error {
-	h.finish(ErrReleased)
+	alive := ctx.Err() == nil
+	if h.finish(ErrReleased); alive && ctx.Err() != nil { // ctx is the Hold's own
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), min(h.Lease().Duration, retry.Patience))
+		defer cancel()
+	}
 	t := h.current()
 	return annotate("release", t.Name, h.registry.leases.Revoke(ctx, t.etcdLease))
 }
@@ -135,6 +140,10 @@ func (h *Hold) current() tenure {
 func (h *Hold) finish(cause error) { h.end(annotate("hold", h.Lease().Name, cause)) }
 
 func (t tenure) expiry() time.Time { return t.sent.Add(t.Duration - t.Duration/clockMargin) }
+
+func (t tenure) renewalTimeout() time.Duration {
+	return max(t.Duration/renewalTimeout, minRenewalTimeout)
+}
 
 // expireIfDue ends a Hold whose time is up. The caller holds mu.
 func (h *Hold) expireIfDue() {
@@ -182,7 +191,7 @@ func (h *Hold) renewLoop() {
 		case <-h.ctx.Done():
 			return
 		}
-		ctx, cancel := context.WithTimeout(h.ctx, max(t.Duration/renewalTimeout, minRenewalTimeout))
+		ctx, cancel := context.WithTimeout(h.ctx, t.renewalTimeout())
 		t, err := h.registry.renew(ctx, t.Lease, h.renewed)
 		cancel()
 		if h.endOn(err) {

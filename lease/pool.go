@@ -57,8 +57,9 @@ func (p *Pool) Use(ctx context.Context, ttl time.Duration, put func(clientv3.Lea
 	if err := etcdlease.CheckTTL(ttl); err != nil {
 		return err
 	}
+	var doubted time.Time // leases from before it may have been revoked too
 	for replaced := 0; ; replaced++ {
-		l, isNew := p.reserve(ttl, time.Now())
+		l, isNew := p.reserve(ttl, time.Now(), doubted)
 		if isNew {
 			go p.grant(l) // not under ctx: others may be waiting for it
 		}
@@ -78,6 +79,7 @@ func (p *Pool) Use(ctx context.Context, ttl time.Duration, put func(clientv3.Lea
 			return err
 		}
 		p.drop(l)
+		doubted = time.Now()
 		if errors.Is(err, ErrOutcomeUnknown) || replaced == maxReplacements {
 			return err
 		}
@@ -93,12 +95,12 @@ func longestLease(ttl time.Duration) time.Duration {
 }
 
 // reserve counts one key against a lease that suits it.
-func (p *Pool) reserve(ttl time.Duration, now time.Time) (l *pooled, isNew bool) {
+func (p *Pool) reserve(ttl time.Duration, now, notBefore time.Time) (l *pooled, isNew bool) {
 	longest := longestLease(ttl)
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, l := range slices.Backward(p.open) {
-		if l.keys < maxKeysPerLease && l.ttl <= longest && l.ttl-now.Sub(l.asked) >= ttl {
+		if l.keys < maxKeysPerLease && l.ttl <= longest && l.ttl-now.Sub(l.asked) >= ttl && !l.asked.Before(notBefore) {
 			l.keys++
 			return l, false
 		}

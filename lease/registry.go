@@ -224,6 +224,9 @@ func (r *Registry) renew(ctx context.Context, l Lease, renewed func(tenure)) (te
 	}
 	renewed(t)
 
+	// RenewTime must not use up the time that the renewal has won.
+	ctx, cancel := context.WithTimeout(ctx, min(t.renewalTimeout(), retry.Patience))
+	defer cancel()
 	stamped := t.Lease
 	stamped.RenewTime = now()
 	result, err := r.committer.Commit(ctx, txn.Request{

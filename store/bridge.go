@@ -2,6 +2,7 @@ package store
 
 import (
 	"context"
+	"errors"
 	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -56,7 +57,22 @@ func (b *bridge) invoke(ctx context.Context, method string, request, reply any, 
 		}
 		return next(ctx, method, request, reply, cc, opts...)
 	}
-	return fault.Original(b.store.retrying.Invoke(ctx, method, request, reply))
+	return whileOpen(ctx, b.client.Ctx(), func(ctx context.Context) error {
+		return b.store.retrying.Invoke(ctx, method, request, reply)
+	})
+}
+
+// whileOpen ends call, and with it any retries, when the client is closed. It
+// returns gRPC's own error.
+func whileOpen(ctx, client context.Context, call func(context.Context) error) error {
+	bound, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(client, cancel)()
+	err := fault.Original(call(bound))
+	if errors.Is(err, context.Canceled) && ctx.Err() == nil {
+		return errClientClosed
+	}
+	return err
 }
 
 func (b *bridge) newStream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, next grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {

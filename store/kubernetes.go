@@ -109,7 +109,11 @@ func (a *adapter) write(ctx context.Context, verb string, w txn.Write, getOnFail
 		w.ExpectedRevision = math.MaxInt64 // in etcd's client it loses the comparison
 	}
 	call := a.store.metrics.Begin(verb)
-	result, err := a.store.committer.Commit(ctx, txn.Request{Writes: []txn.Write{w}, GetOnFailure: getOnFailure})
-	call.EndWrite(ctx, result.Succeeded, err)
-	return kubernetes.PutResponse{KV: winner(result), Succeeded: result.Succeeded, Revision: result.Revision}, etcdError(err)
+	var result txn.Result
+	err := whileOpen(ctx, a.client, func(ctx context.Context) (err error) {
+		result, err = a.store.committer.Commit(ctx, txn.Request{Writes: []txn.Write{w}, GetOnFailure: getOnFailure})
+		call.EndWrite(ctx, result.Succeeded, err)
+		return err
+	})
+	return kubernetes.PutResponse{KV: winner(result), Succeeded: result.Succeeded, Revision: result.Revision}, rpctypes.Error(err)
 }

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -65,9 +66,7 @@ func (s *Store) Status(ctx context.Context) (Status, error) {
 	status := Status{Credential: credential(s.cfg)}
 	for _, r := range reports {
 		status.Members = append(status.Members, memberStatus(r))
-		if id := r.Status.GetHeader().GetClusterId(); id != 0 {
-			status.ClusterID = id
-		}
+		status.ClusterID = cmp.Or(status.ClusterID, r.ClusterID)
 	}
 	return status, nil
 }

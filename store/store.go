@@ -14,7 +14,8 @@
 //   - Any other error: it was not applied and never will be.
 //
 // Calls retry what is safe to retry until their context ends, or for 30 seconds
-// if it has no deadline. Watches and waits go on until their context ends.
+// if it has no deadline. Watches and waits, once they have made their first
+// read, go on until their context ends.
 package store
 
 import (

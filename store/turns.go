@@ -16,6 +16,7 @@ type turn struct {
 	taken   chan struct{} // full while someone has the turn; senders queue in order
 	callers int           // guarded by turns.mu
 	last    *GetResponse  // what the last caller left, or nil; belongs to the turn
+	outage  bool          // the last caller found etcd unavailable; likewise
 }
 
 // await returns once the caller has the turn on key, which it must pass on.

@@ -62,20 +62,28 @@ func (s *Store) update(ctx context.Context, key string, change func(*mvccpb.KeyV
 	if err := checkKey(key); err != nil {
 		return UpdateResponse{}, err
 	}
+	queued := time.Now()
 	turn, err := s.turns.await(ctx, s.ctx.Done(), key)
 	if err != nil {
 		return UpdateResponse{}, err
 	}
 	defer s.turns.pass(key, turn)
+	// Otherwise each caller in the queue would spend its own patience in turn.
+	if _, bounded := ctx.Deadline(); turn.outage && !bounded && time.Since(queued) >= retry.Patience {
+		return UpdateResponse{}, fault.Unavailable("gave up after " + retry.Patience.String() + " behind updates that failed")
+	}
 
 	u := updater{store: s, key: key, change: change, guards: guards}
 	if turn.last != nil {
 		u.current, u.guessed, turn.last = *turn.last, true, nil
-	} else if err := u.read(ctx); err != nil {
-		return UpdateResponse{}, err
+	} else {
+		err = u.read(ctx)
 	}
-	changed, err := u.run(ctx)
-	if err != nil {
+	changed := false
+	if err == nil {
+		changed, err = u.run(ctx)
+	}
+	if turn.outage = errors.Is(err, ErrUnavailable); err != nil {
 		return UpdateResponse{}, err
 	}
 	turn.last = &u.current

@@ -108,6 +108,9 @@ func (s *Store) wait(ctx context.Context, prefix string, exactKey bool, v view) 
 	}
 	for {
 		revision, err := v.read()
+		if seenAt != 0 && fault.IsTransient(err) && fault.ContextErr(ctx) == nil {
+			continue // the read has paced itself; a wait outlasts any outage
+		}
 		if err != nil {
 			return interrupted(err)
 		}

@@ -72,11 +72,7 @@ func (s *Store) Commit(ctx context.Context, request txn.Request) (txn.Result, er
 }
 
 func (s *Store) commit(ctx context.Context, request txn.Request) (txn.Result, error) {
-	// Room for a batch in which every member reads a winner of the largest size.
-	const ampleReceiveLimit = 256 << 20
-	// A reply that is too large for the client would cost everyone in it their verdict.
-	crowds := request.GetOnFailure && s.cfg.MaxCallRecvMsgSize > 0 && s.cfg.MaxCallRecvMsgSize < ampleReceiveLimit
-	if s.settings.sharedRevisions && !crowds {
+	if s.settings.sharedRevisions {
 		return s.committer.CommitShared(ctx, request)
 	}
 	return s.committer.Commit(ctx, request)

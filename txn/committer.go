@@ -137,7 +137,7 @@ func (w *write) withReceipt(ctx context.Context) (Result, error) {
 		if errors.Is(err, ErrNoSpace) && w.request.onlyDeletes() {
 			return w.withoutReceipt(ctx) // the receipt is what needs space
 		}
-		if failure, ok := errors.AsType[*fault.Error](err); !ok || !failure.Transient {
+		if !fault.IsTransient(err) {
 			return Result{}, err
 		}
 		if err := w.backoff.Wait(ctx, err); err != nil {

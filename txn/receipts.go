@@ -32,6 +32,7 @@ const (
 	receiptTTL     = time.Minute
 	receiptRenewal = 10 * time.Second
 	receiptCleanup = 2 * time.Second // bounds close
+	receiptWait    = time.Second     // for another caller; then the write's own backoff decides
 	receiptValue   = "1"             // the format's version
 )
 
@@ -90,7 +91,7 @@ func (r *receipts) take(ctx context.Context) (*slot, error) {
 			case s = <-r.idle:
 			case r.permits <- struct{}{}:
 				return r.makeSlot(ctx)
-			case <-time.After(time.Second):
+			case <-time.After(receiptWait):
 				return nil, fault.Unavailable("all receipt slots are in use").Unsent()
 			case <-ctx.Done():
 				return nil, ctx.Err()
@@ -135,6 +136,8 @@ func (r *receipts) openBook(ctx context.Context) (*book, error) {
 	select {
 	case r.opening <- struct{}{}:
 		defer func() { <-r.opening }()
+	case <-time.After(receiptWait):
+		return nil, fault.Unavailable("the receipts' lease has not been granted yet").Unsent()
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	case <-r.ctx.Done():

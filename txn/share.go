@@ -4,9 +4,11 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"math"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
 
 	"github.com/modrev-kv/modrev/internal/batch"
 	"github.com/modrev-kv/modrev/internal/fault"
@@ -90,7 +92,8 @@ func (s *sharer) send(ctx context.Context, children []child) ([]*pb.TxnResponse,
 	for i, c := range children {
 		parent.Success[i], total = op.Txn(c.TxnRequest), total.plus(c)
 	}
-	reply, err := s.kv.Txn(ctx, parent)
+	// A reply that was too large for the client would cost everyone their verdict.
+	reply, err := s.kv.Txn(ctx, parent, grpc.MaxCallRecvMsgSize(math.MaxInt32))
 	if err != nil {
 		failure := fault.Classify(ctx, err)
 		switch {

@@ -2,7 +2,7 @@
 //
 // A few requests may be in flight, each in a lane. A caller that finds a lane
 // free sends its own request at once. The others queue, and whoever leaves a
-// lane hands it to all that queued meanwhile. There is no timer: one would
+// lane hands it to all that queued meanwhile. No timer forms a batch: one would
 // delay a lone caller, while a queue that fills during a round trip grows with
 // the load by itself. A call never joins a request that has already left,
 // which is what keeps shared reads linearizable.
@@ -12,6 +12,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"time"
 
 	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc/metadata"
@@ -19,8 +20,12 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// lanes is two so that one request is prepared while another is served.
-const lanes = 2
+const (
+	// lanes is two so that one request is prepared while another is served.
+	lanes = 2
+	// stall is how long the queue waits on stuck lanes before it opens another.
+	stall = time.Second
+)
 
 // Queue batches requests of type Q that are answered by an *R. It holds one
 // entry for each blocked caller, and no more.
@@ -35,6 +40,7 @@ type Queue[Q, R any] struct {
 	mu      sync.Mutex
 	busy    int // lanes; waiting is empty unless all are
 	waiting []*call[Q, R]
+	stalled *time.Timer // runs while any are waiting
 }
 
 // Placement says what becomes of a queued request.
@@ -74,7 +80,7 @@ func Shareable(ctx context.Context) bool {
 func (q *Queue[Q, R]) Enter() bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.busy == lanes {
+	if q.busy >= lanes {
 		return false
 	}
 	q.busy++
@@ -105,6 +111,8 @@ func (q *Queue[Q, R]) Join(ctx context.Context, request Q) (*R, error) {
 	if q.busy < lanes {
 		q.busy++
 		go q.drain()
+	} else if len(q.waiting) == 1 {
+		q.watchForStall()
 	}
 	q.mu.Unlock()
 
@@ -114,6 +122,20 @@ func (q *Queue[Q, R]) Join(ctx context.Context, request Q) (*R, error) {
 	case <-ctx.Done():
 		return nil, q.withdraw(c)
 	}
+}
+
+// watchForStall restarts the timer. The caller holds mu.
+func (q *Queue[Q, R]) watchForStall() {
+	if q.stalled != nil {
+		q.stalled.Reset(stall)
+		return
+	}
+	q.stalled = time.AfterFunc(stall, func() {
+		q.mu.Lock()
+		q.busy++
+		q.mu.Unlock()
+		q.drain()
+	})
 }
 
 func (q *Queue[Q, R]) withdraw(c *call[Q, R]) error {
@@ -174,7 +196,11 @@ func (q *Queue[Q, R]) take(cancel context.CancelFunc) []*call[Q, R] {
 			close(c.done)
 		}
 	}
-	q.waiting = slices.Delete(q.waiting, 0, taken)
+	if q.waiting = slices.Delete(q.waiting, 0, taken); len(q.waiting) > 0 {
+		q.watchForStall()
+	} else if q.stalled != nil {
+		q.stalled.Stop()
+	}
 	if f.callers = len(calls); f.callers == 0 {
 		q.busy--
 	}

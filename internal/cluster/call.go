@@ -22,8 +22,11 @@ const (
 	write kind = iota
 	pointRead
 	rangeRead
-	stream
+	rangeStream
+	stream // that waits for events
 )
+
+func (k kind) unary() bool { return k < rangeStream }
 
 func kindOf(request any) kind {
 	if r, ok := request.(*pb.RangeRequest); ok && len(r.RangeEnd) > 0 {
@@ -81,7 +84,7 @@ func (c *Cluster) invoke(ctx context.Context, token *string, method string, requ
 // An empty peer alone would not do: an interceptor may drop call options.
 func neverConnected(err error) bool {
 	message := rpctypes.ErrorDesc(err)
-	return strings.Contains(message, "connection error") || strings.Contains(message, "while waiting for")
+	return strings.HasPrefix(message, "connection error") || strings.Contains(message, "while waiting for")
 }
 
 func (c *Cluster) begin(ctx context.Context, kind kind, token *string) (*call, *fault.Error) {
@@ -97,7 +100,7 @@ func (c *Cluster) begin(ctx context.Context, kind kind, token *string) (*call, *
 	call.deadline, _ = ctx.Deadline()
 	// The header costs a tenth of a call's memory, so a leader that is well is
 	// spared it. So is a stream, which clientv3 would then end for good.
-	requireLeader := kind != stream && (m != r.leader || !r.settled)
+	requireLeader := kind.unary() && (m != r.leader || !r.settled)
 	call.ctx, call.cancel = context.WithCancelCause(withToken(ctx, token, requireLeader))
 	m.track(call)
 	return call, nil
@@ -129,7 +132,11 @@ func (c *Cluster) NewStream(ctx context.Context, desc *grpc.StreamDesc, method s
 	if err != nil {
 		return nil, err
 	}
-	call, failure := c.begin(ctx, stream, token)
+	kind := stream
+	if method == pb.KV_RangeStream_FullMethodName {
+		kind = rangeStream
+	}
+	call, failure := c.begin(ctx, kind, token)
 	if failure != nil {
 		return nil, failure
 	}

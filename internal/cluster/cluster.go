@@ -114,7 +114,7 @@ func (c *Cluster) Await(ctx context.Context) error {
 	for {
 		c.mu.Lock()
 		probed, problems := c.probed, c.problems()
-		ready := slices.ContainsFunc(c.members, func(m *member) bool { return m.health.proven && m.health.failure == nil })
+		ready := slices.ContainsFunc(c.members, func(m *member) bool { return m.health.proven && m.rank != down })
 		hopeless := !slices.ContainsFunc(c.members, func(m *member) bool { return !isTLSFailure(m.health.failure) })
 		c.mu.Unlock()
 		if hopeless {

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"fmt"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -45,7 +46,9 @@ type health struct {
 	late    bool      // the last probe passed, but slowly
 	failure error     // why the member is down, or nil
 
-	id, leader, term uint64
+	foreign bool // it is not of the cluster that most endpoints are
+
+	clusterID, id, leader, term uint64
 }
 
 // silence is how long the open probe has waited with nothing else answered.
@@ -58,7 +61,7 @@ func (h *health) silence(now, lastAnswer time.Time) time.Duration {
 
 func (h *health) rank(now, lastAnswer time.Time) rank {
 	switch silence := h.silence(now, lastAnswer); {
-	case h.failure != nil:
+	case h.failure != nil || h.foreign:
 		return down
 	case silence > silentAfter:
 		return silent
@@ -73,6 +76,8 @@ func (h *health) problem() string {
 	switch {
 	case h.failure != nil:
 		return rpctypes.ErrorDesc(h.failure)
+	case h.foreign:
+		return fmt.Sprintf("it is of cluster %x, and other endpoints are not", h.clusterID)
 	case h.late:
 		return "answers slowly"
 	default:
@@ -97,7 +102,7 @@ func (c *call) reasonToAbandon(now time.Time, member, best rank, elected time.Ti
 	if c.kind == write && c.began.Before(elected) && now.Sub(elected) > electionGrace {
 		return fault.Unavailable("the leader changed")
 	}
-	if c.kind != stream && c.deadline.IsZero() && age > retry.Patience {
+	if c.kind.unary() && c.deadline.IsZero() && age > retry.Patience {
 		return fault.Unavailable("no reply in " + retry.Patience.String())
 	}
 	return nil
@@ -107,7 +112,7 @@ func (c *call) shouldMove(age time.Duration, member rank) bool {
 	switch c.kind {
 	case pointRead:
 		return true
-	case rangeRead:
+	case rangeRead, rangeStream:
 		// It may be what slows the member, and would slow the next one too.
 		return member >= silent || !c.deadline.IsZero() && age > c.deadline.Sub(c.began)/2
 	default:

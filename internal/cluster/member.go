@@ -40,7 +40,7 @@ type member struct {
 
 	mu       sync.Mutex
 	calls    map[*call]struct{}
-	used     bool      // a unary call was in flight since the last probe
+	used     bool      // a call awaited an answer since the last probe
 	answered time.Time // when a unary call last succeeded
 }
 
@@ -129,7 +129,7 @@ func (m *member) lastAnswer() time.Time {
 	return m.answered
 }
 
-// takeUsed reports whether a unary call was in flight since it was last called.
+// takeUsed reports whether a call has awaited an answer since it was last called.
 func (m *member) takeUsed() bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -7,6 +7,8 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	grpcstatus "google.golang.org/grpc/status"
 
 	"github.com/modrev-kv/modrev/internal/fault"
 )
@@ -59,7 +61,7 @@ func (c *Cluster) probe(m *member) (prompt bool, err error) {
 	token := c.session.token.Load()
 	ctx = withToken(ctx, token, true)
 
-	late := false
+	late, unknownCalls := false, 0
 	step := func(call func() error) error {
 		c.mu.Lock()
 		m.health.waiting = time.Now()
@@ -68,6 +70,11 @@ func (c *Cluster) probe(m *member) (prompt bool, err error) {
 		c.mu.Lock()
 		late = late || m.health.silence(time.Now(), m.lastAnswer()) > slowAfter
 		c.mu.Unlock()
+		if grpcstatus.Code(err) == codes.Unimplemented {
+			if unknownCalls++; unknownCalls == 2 {
+				return errors.New("it speaks gRPC, but is not etcd")
+			}
+		}
 		return c.probeFailure(ctx, token, err)
 	}
 	var list *pb.MemberListResponse
@@ -129,6 +136,6 @@ func (h *health) record(list *pb.MemberListResponse, status *pb.StatusResponse, 
 		header, h.leader = status.Header, status.Leader
 	}
 	if header != nil {
-		h.id, h.term = header.MemberId, header.RaftTerm
+		h.clusterID, h.id, h.term = header.ClusterId, header.MemberId, header.RaftTerm
 	}
 }

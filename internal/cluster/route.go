@@ -33,6 +33,7 @@ func (c *Cluster) pick(r *route, kind kind) (*member, *fault.Error) {
 // reroute publishes a route from the members' health and returns the best
 // rank. The caller holds mu.
 func (c *Cluster) reroute(now time.Time) rank {
+	c.markForeign()
 	best := down
 	for _, m := range c.members {
 		c.setRank(m, m.health.rank(now, m.lastAnswer()))
@@ -55,6 +56,21 @@ func (c *Cluster) reroute(now time.Time) rank {
 		c.route.Store(next)
 	}
 	return best
+}
+
+// markForeign keeps calls from being split between clusters. It goes by the
+// majority, and not by the first seen, so that a restored cluster is followed.
+func (c *Cluster) markForeign() {
+	known, votes := 0, map[uint64]int{}
+	for _, m := range c.members {
+		if id := m.health.clusterID; id != 0 {
+			known++
+			votes[id]++
+		}
+	}
+	for _, m := range c.members {
+		m.health.foreign = m.health.clusterID != 0 && 2*votes[m.health.clusterID] <= known
+	}
 }
 
 func (c *Cluster) setRank(m *member, r rank) {

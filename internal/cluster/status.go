@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -12,10 +13,11 @@ import (
 
 // Report is what one member said of itself.
 type Report struct {
-	Endpoint string
-	Status   *pb.StatusResponse // nil if it did not say
-	Healthy  bool
-	Err      error // why Status is nil or Healthy is false
+	Endpoint  string
+	ClusterID uint64             // 0 if unknown, or foreign
+	Status    *pb.StatusResponse // nil if it did not say
+	Healthy   bool
+	Err       error // why Status is nil or Healthy is false
 }
 
 // Reports asks every member for its status, and waits silentAfter at most.
@@ -45,6 +47,9 @@ func (c *Cluster) report(ctx context.Context, m *member) Report {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	r := Report{Endpoint: m.name, Status: status, Healthy: m.rank == well || !m.health.proven && m.rank == slow}
+	if id := status.GetHeader().GetClusterId(); !m.health.foreign && (id != 0 || r.Healthy) {
+		r.ClusterID = cmp.Or(id, m.health.clusterID) // some versions tell only root their status
+	}
 	if err != nil {
 		failure := fault.Classify(context.WithoutCancel(ctx), err)
 		r.Healthy, r.Err = r.Healthy && !failure.Transient, failure

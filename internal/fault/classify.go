@@ -39,7 +39,7 @@ var byMessage = func() map[string]Error {
 	add(Error{Class: ErrUnavailable, Transient: true},
 		rpctypes.ErrTimeout, rpctypes.ErrTimeoutDueToLeaderFail, rpctypes.ErrTimeoutDueToConnectionLost,
 		rpctypes.ErrTimeoutWaitAppliedIndex, rpctypes.ErrLeaderChanged, rpctypes.ErrStopped,
-		errors.New("not a primary lessor"))
+		errors.New("not a primary lessor"), errors.New("raft: stopped"))
 	// The last of etcd's three quota checks fails after it has written.
 	add(Error{Class: ErrNoSpace}, rpctypes.ErrNoSpace)
 	return table

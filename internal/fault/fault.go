@@ -114,3 +114,9 @@ func Key(key string) string {
 	}
 	return fmt.Sprintf("%q", key)
 }
+
+// IsTransient reports whether the attempt behind err might fare better another time.
+func IsTransient(err error) bool {
+	e, ok := errors.AsType[*Error](err)
+	return ok && e.Transient
+}

@@ -67,6 +67,10 @@ func Decode(prefix, token string) (Position, error) {
 		return Position{}, fault.Invalid("the continue token is damaged: it does not hold the expected JSON")
 	}
 	rest := b.Start + string(b.Raw)
+	fromKubernetes := b.Sum == nil && b.Raw == nil && strings.HasSuffix(prefix, "/")
+	if fromKubernetes {
+		rest = strings.TrimPrefix(rest, "/") // its watch cache adds one
+	}
 	switch {
 	case b.Version != version:
 		return Position{}, fault.Invalid("the continue token's version is not %s", version)
@@ -74,9 +78,7 @@ func Decode(prefix, token string) (Position, error) {
 		return Position{}, fault.Invalid("the continue token has the revision %d", b.Revision)
 	case rest == "":
 		return Position{}, fault.Invalid("the continue token has no start key")
-	case b.Sum == nil && b.Raw == nil && strings.HasSuffix(prefix, "/"):
-		rest = strings.TrimPrefix(rest, "/") // as the watch cache writes it
-	case !bytes.Equal(b.Sum, checksum(prefix, rest, b.Revision)):
+	case !fromKubernetes && !bytes.Equal(b.Sum, checksum(prefix, rest, b.Revision)):
 		return Position{}, fault.Invalid("the continue token is for another prefix, or is damaged")
 	}
 	return Position{Start: prefix + rest, Revision: max(b.Revision, 0)}, nil

@@ -59,7 +59,7 @@ func (w Watch) Run(ctx context.Context, after int64, deliver Deliver) error {
 		if errors.Is(err, errStopped) {
 			return nil
 		}
-		if failure, ok := errors.AsType[*fault.Error](err); !ok || !failure.Transient {
+		if !fault.IsTransient(err) {
 			return err
 		}
 		if time.Since(began) > progressInterval {

@@ -1,0 +1,31 @@
+package lease_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/modrev-kv/modrev/internal/example"
+	"github.com/modrev-kv/modrev/lease"
+	"github.com/modrev-kv/modrev/store"
+	"github.com/modrev-kv/modrev/txn"
+)
+
+func ExampleRegistry_Acquire() {
+	ctx, s, done := example.Open()
+	defer done()
+
+	hold := example.Must(s.Leases("/leases/").Acquire(ctx, "scheduler", "node-1", 15*time.Second))
+	guarded := store.PutOptions{Guards: []txn.Guard{hold.Lease().Guard()}}
+	_, err := s.OptimisticPut(hold.Context(), "/plans/1", nil, 0, guarded)
+	fmt.Println(err)
+
+	fmt.Println(hold.Release(ctx), errors.Is(context.Cause(hold.Context()), lease.ErrReleased))
+	_, err = s.OptimisticPut(ctx, "/plans/2", nil, 0, guarded)
+	fmt.Println(err)
+	// Output:
+	// <nil>
+	// <nil> true
+	// modrev: put "/plans/2": guard failed: "/leases/scheduler/tenure" is at revision 0, not 2
+}
