@@ -74,6 +74,9 @@ func load(path string, size int64) (s *snapshot, prefix string, err error) {
 			if tx.Size() > size {
 				return errors.New("it is cut short")
 			}
+			if err := checkFile(path, tx); err != nil {
+				return err
+			}
 			s, prefix, err = readSnapshot(tx)
 			return err
 		})
@@ -88,7 +91,7 @@ func openDB(path string, readOnly bool) (db *bbolt.DB, err error) {
 	var opened *os.File
 	err = contain(func() (err error) {
 		db, err = bbolt.Open(path, fileMode, &bbolt.Options{
-			Timeout: lockTimeout, ReadOnly: readOnly, PreLoadFreelist: true,
+			Timeout: lockTimeout, ReadOnly: readOnly,
 			OpenFile: func(name string, flag int, mode os.FileMode) (_ *os.File, err error) {
 				opened, err = os.OpenFile(name, flag, mode)
 				return opened, err

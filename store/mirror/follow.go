@@ -20,6 +20,7 @@ const (
 
 // follow keeps the copy current until the Mirror stops.
 func (m *Mirror) follow() {
+	defer close(m.orphaned)
 	for {
 		err := m.checkCluster(m.ctx)
 		if err == nil {

@@ -48,6 +48,8 @@ type Mirror struct {
 	inTouch  atomic.Bool
 	trouble  atomic.Pointer[error] // why it is not in touch
 
+	orphaned chan struct{} // closed once the copy will advance no further
+
 	ctx     context.Context // its cause is what reads fail with
 	stop    context.CancelCauseFunc
 	workers sync.WaitGroup
@@ -58,7 +60,7 @@ type Mirror struct {
 // exists, even while etcd is unreachable, and otherwise from a list, which ctx
 // bounds. To start without etcd, open the Store with store.WithLazyConnect.
 func Open(ctx context.Context, s *store.Store, prefix string, opts Options) (*Mirror, error) {
-	m := &Mirror{store: s, prefix: prefix}
+	m := &Mirror{store: s, prefix: prefix, orphaned: make(chan struct{})}
 	m.ctx, m.stop = context.WithCancelCause(context.Background())
 	m.close = sync.OnceValue(m.shutDown)
 	if err := m.open(ctx, opts.File); err != nil {

@@ -1,6 +1,7 @@
 package mirror
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -105,7 +106,10 @@ func (m *Mirror) await(ctx context.Context, revision int64) (*snapshot, error) {
 		}
 		select {
 		case <-s.replaced:
-		case <-m.ctx.Done():
+		case <-m.orphaned:
+			if m.current.Load() == s {
+				return nil, cmp.Or(context.Cause(m.ctx), ErrClosed)
+			}
 		case <-ctx.Done():
 			return nil, fmt.Errorf("at revision %d, waiting for %d: %w", s.revision, revision, ctx.Err())
 		}

@@ -3,6 +3,7 @@ package resource
 import (
 	"encoding/json"
 	"fmt"
+	"math"
 	"strings"
 
 	"github.com/modrev-kv/modrev/store"
@@ -79,11 +80,18 @@ func fromJSONNumber(leaf any) any {
 	if n, err := number.Int64(); err == nil {
 		return n
 	}
-	const exactDigits = 15
-	if f, err := number.Float64(); err == nil && len(number) <= exactDigits && !strings.ContainsAny(string(number), "eE") {
+	// A float64 of normal size holds any 15 digits.
+	const exactDigits, leastNormal, exactIntegers = 15, 0x1p-1022, 1 << 53
+	mantissa, _, _ := strings.Cut(strings.ToLower(string(number)), "e")
+	digits := strings.Trim(strings.Replace(mantissa, ".", "", 1), "-0")
+	switch f, err := number.Float64(); {
+	case err != nil || len(digits) > exactDigits || digits != "" && math.Abs(f) < leastNormal:
+		return exactNumber + string(number)
+	case f == math.Trunc(f) && math.Abs(f) < exactIntegers:
+		return int64(f)
+	default:
 		return f
 	}
-	return exactNumber + string(number)
 }
 
 func toJSONNumber(leaf any) any {

@@ -87,7 +87,7 @@ func (d discreet) Error() string {
 		return fmt.Sprintf("malformed JSON at byte %d", e.Offset)
 	}
 	if e, ok := errors.AsType[*json.UnmarshalTypeError](d.err); ok {
-		return fmt.Sprintf("field %q does not hold a %v", e.Field, e.Type)
+		return fmt.Sprintf("field %q is not of type %v", e.Field, e.Type)
 	}
 	if errors.Is(d.err, errForeignKey) || errors.Is(d.err, errUnknownVersion) {
 		return d.err.Error()

@@ -91,6 +91,13 @@ func parseManaged(what string, data []byte) (*managed, error) {
 	return m, nil
 }
 
+func (m *managed) document() document {
+	if doc, _ := m.value.AsValue().Unstructured().(document); doc != nil {
+		return doc
+	}
+	return document{}
+}
+
 // enlist returns the id of a manager.
 func (m *managed) enlist(manager, operation string) string {
 	o := owner{Manager: manager, Operation: operation, FieldsType: "FieldsV1"}
@@ -108,13 +115,10 @@ func (m *managed) update(next *typed.TypedValue, manager string) (err error) {
 // format returns stored itself if the object and its owners are as in that.
 func (m *managed) format(stored []byte) ([]byte, error) {
 	if old, err := parseManaged("stored object", stored); err == nil && old.sets.Equals(m.sets) &&
-		reflect.DeepEqual(old.value.AsValue().Unstructured(), m.value.AsValue().Unstructured()) {
+		reflect.DeepEqual(old.document(), m.document()) {
 		return stored, nil
 	}
-	doc, _ := m.value.AsValue().Unstructured().(document)
-	if doc == nil {
-		doc = document{}
-	}
+	doc := m.document()
 	var owners []owner
 	for _, id := range slices.Sorted(maps.Keys(m.sets)) {
 		o := m.owners[id]
@@ -154,15 +158,56 @@ func apply(stored, configuration []byte, manager string, force bool) ([]byte, er
 		m.value, _ = typed.DeducedParseableType.FromUnstructured(document{})
 		err = m.update(existing, "before-first-apply")
 	}
+	before, id := m.document(), m.enlist(manager, applyOperation)
 	if err == nil {
-		m.value, m.sets, err = updater.Apply(m.value, wanted.value, anyVersion, m.sets, m.enlist(manager, applyOperation), force)
+		m.disownSharedParents(id)
+		m.value, m.sets, err = updater.Apply(m.value, wanted.value, anyVersion, m.sets, id, force)
 	}
 	if conflicts, ok := errors.AsType[merge.Conflicts](err); ok {
 		return nil, m.conflictError(conflicts)
 	} else if err != nil {
 		return nil, invalid("the configuration does not merge: %w", discreet{err})
 	}
+	refill(m.document(), before, wanted.document())
 	return m.format(stored)
+}
+
+// disownSharedParents takes from a manager the objects that hold other
+// managers' fields. Were it to drop one, those fields would go with it.
+func (m *managed) disownSharedParents(id string) {
+	if m.sets[id] == nil {
+		return
+	}
+	others, own := fieldpath.NewSet(), fieldpath.NewSet()
+	for other, set := range m.sets {
+		if other != id {
+			others = others.Union(set.Set())
+		}
+	}
+	for path := range m.sets[id].Set().All() {
+		below := others
+		for _, step := range path {
+			below = below.WithPrefix(step)
+		}
+		if below.Empty() {
+			own.Insert(path.Copy())
+		}
+	}
+	m.sets[id] = fieldpath.NewVersionedSet(own, anyVersion, true)
+}
+
+// refill puts {} where pruning has turned an emptied object into null.
+func refill(after, before, wanted document) {
+	for name, value := range after {
+		was, wasObject := before[name].(document)
+		wish, wished := wanted[name]
+		if inner, ok := value.(document); ok {
+			innerWish, _ := wish.(document)
+			refill(inner, was, innerWish)
+		} else if value == nil && wasObject && (!wished || wish != nil) {
+			after[name] = document{}
+		}
+	}
 }
 
 func (m *managed) conflictError(conflicts merge.Conflicts) error {

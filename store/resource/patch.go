@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
+	"strings"
 
 	jsonpatch "github.com/evanphx/json-patch/v5"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -23,12 +25,36 @@ const (
 // 2 MiB, and it and the result 100 levels.
 func (c *Collection[T]) MergePatch(ctx context.Context, ref Ref, patch []byte, opts WriteOptions) (Object[T], error) {
 	return c.patch(ctx, ref, patch, opts, func(stored []byte) ([]byte, error) {
-		patched, err := jsonpatch.MergePatch(stored, patch)
+		changes, err := parseDocument("patch", patch)
 		if err != nil {
-			return nil, invalid("the patch does not apply: %w", err)
+			return nil, err
 		}
-		return patched, nil
+		target, err := parseDocument("stored object", stored)
+		if err != nil {
+			return nil, err
+		}
+		return formatDocument(mergeInto(target, changes))
 	})
+}
+
+// mergeInto is not json-patch's merge, which drops nulls inside arrays and is
+// quadratic in the size of an object.
+func mergeInto(target, changes document) document {
+	if target == nil {
+		target = document{}
+	}
+	for name, change := range changes {
+		switch change := change.(type) {
+		case nil:
+			delete(target, name)
+		case document:
+			inner, _ := target[name].(document)
+			target[name] = mergeInto(inner, change)
+		default:
+			target[name] = change
+		}
+	}
+	return target
 }
 
 // JSONPatch is MergePatch for a JSON Patch (RFC 6902). It may have 1,000
@@ -42,6 +68,9 @@ func (c *Collection[T]) JSONPatch(ctx context.Context, ref Ref, patch []byte, op
 		if len(operations) > maxPatchOperations {
 			return nil, fmt.Errorf("%w: the patch has %d operations; the limit is %d", store.ErrTooLarge, len(operations), maxPatchOperations)
 		}
+		if slices.ContainsFunc(operations, hasBadPointer) {
+			return nil, invalid("a path in the patch does not start with a slash, or has an empty segment")
+		}
 		patched, err := operations.ApplyWithOptions(stored, &jsonpatch.ApplyOptions{AccumulatedCopySizeLimit: maxCopiedBytes})
 		class := store.ErrInvalid
 		if _, grew := errors.AsType[*jsonpatch.AccumulatedCopySizeError](err); grew {
@@ -53,6 +82,14 @@ func (c *Collection[T]) JSONPatch(ctx context.Context, ref Ref, patch []byte, op
 		}
 		return nil, fmt.Errorf("%w: the patch does not apply: %w", class, err)
 	})
+}
+
+// hasBadPointer finds the pointers that json-patch would misread.
+func hasBadPointer(operation jsonpatch.Operation) bool {
+	isBad := func(pointer string, err error) bool {
+		return err == nil && pointer != "" && (pointer[0] != '/' || strings.Contains(pointer+"/", "//"))
+	}
+	return isBad(operation.Path()) || isBad(operation.From())
 }
 
 func (c *Collection[T]) patch(ctx context.Context, ref Ref, patch []byte, opts WriteOptions, apply func(stored []byte) ([]byte, error)) (Object[T], error) {
