@@ -3,14 +3,15 @@ package integration
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
@@ -172,14 +173,12 @@ func TestSharedGetsLearnTheServersLimit(t *testing.T) {
 
 // refuseTxns acts as a server does that takes no read-only transactions.
 func refuseTxns(cfg clientv3.Config) clientv3.Config {
-	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainUnaryInterceptor(
-		func(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, next grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-			if method == pb.KV_Txn_FullMethodName {
-				return status.Error(codes.InvalidArgument, "unsupported transaction")
-			}
-			return next(ctx, method, request, reply, cc, opts...)
-		}))
-	return cfg
+	return intercept(cfg, func(method, _ string, call func() error) error {
+		if method == pb.KV_Txn_FullMethodName {
+			return status.Error(codes.InvalidArgument, "unsupported transaction")
+		}
+		return call()
+	})
 }
 
 func TestSharedGetsStopWhereTheyAreRefused(t *testing.T) {
@@ -194,4 +193,20 @@ func TestSharedGetsStopWhereTheyAreRefused(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, keys, keysOf(many.Kvs))
 	assert.Equal(t, 1, spy.count("Txn"))
+}
+
+func TestStuckGetsDoNotBlockTheRest(t *testing.T) {
+	c, _ := start(t)
+	var stuck atomic.Int64
+	s := open(t, intercept(c.Config(), func(method, _ string, call func() error) error {
+		if method == pb.KV_Range_FullMethodName && stuck.Add(1) <= 2 {
+			<-t.Context().Done()
+		}
+		return call()
+	}))
+	for range 2 {
+		background(func() error { return second(s.Get(t.Context(), "k", store.GetOptions{})) })
+	}
+	eventually(t, "both lanes are stuck", func() bool { return stuck.Load() == 2 })
+	require.NoError(t, second(s.Get(within(t, 10*time.Second), "k", store.GetOptions{})))
 }

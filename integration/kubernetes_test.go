@@ -85,12 +85,12 @@ func TestKubernetesMatchesEtcdsClient(t *testing.T) {
 	}
 
 	random, errorsSeen := rand.New(rand.NewPCG(3, 3)), map[error]bool{}
-	for i := range 3000 {
+	for i := range bulk(3000) {
 		call := randomCall(t.Context(), random, peer, lease)
 		want, wantErr := call(peer)
 		got, gotErr := call(ours)
 		require.Equal(t, want, got, "call %d", i)
-		require.True(t, wantErr == gotErr, "call %d: want %#v, got %#v", i, wantErr, gotErr) //nolint:errorlint,testifylint // the API server uses ==
+		require.True(t, wantErr == gotErr, "call %d: want %#v, got %#v", i, wantErr, gotErr) //nolint:errorlint // the API server uses ==
 		errorsSeen[gotErr] = true
 	}
 	for _, err := range []error{rpctypes.ErrCompacted, rpctypes.ErrFutureRev, rpctypes.ErrEmptyKey, rpctypes.ErrLeaseNotFound, rpctypes.ErrRequestTooLarge} {
@@ -160,4 +160,15 @@ func TestKubernetesClientUsesOnlyTheStoresConnection(t *testing.T) {
 	require.Error(t, second(client.Kubernetes.Get(ctx, "/w", kubernetes.GetOptions{})))
 	require.Error(t, second(client.KV.Get(ctx, "/w")))
 	assert.NotNil(t, get(t, s, "/w"))
+}
+
+func TestClosingTheClientEndsItsRetries(t *testing.T) {
+	c, s := start(t)
+	client, revision := kubernetesClient(t, s), set(t, s, "k", "1")
+	c.Members()[0].Link().Cut()
+	writing := queue(t.Context(), t, func(ctx context.Context) error {
+		return second(client.Kubernetes.OptimisticPut(ctx, "k", nil, revision, kubernetes.PutOptions{}))
+	})
+	require.NoError(t, client.Close())
+	require.ErrorContains(t, receive(t, writing), "connection is closing")
 }

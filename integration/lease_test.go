@@ -2,12 +2,14 @@ package integration
 
 import (
 	"context"
-	"os"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/lease"
@@ -96,12 +98,11 @@ func TestNamedLeaseLifeCycle(t *testing.T) {
 
 func TestLeaseRecordsOfVersion1Open(t *testing.T) {
 	_, s := start(t)
-	record, err := os.ReadFile("testdata/lease-v1.json")
-	require.NoError(t, err)
-	set(t, s, leasePrefix+"old/record", string(record))
-	fence := set(t, s, leasePrefix+"old/tenure", string(record))
+	record := fixture(t, "lease-v1.json")
+	set(t, s, leasePrefix+"old/record", record)
+	fence := set(t, s, leasePrefix+"old/tenure", record)
 	set(t, s, leasePrefix+"newer/record", `{"version":2}`)
-	set(t, s, leasePrefix+"nested/old/record", string(record))
+	set(t, s, leasePrefix+"nested/old/record", record)
 
 	listed, err := s.Leases(leasePrefix).List(t.Context())
 	require.ErrorContains(t, err, "newer release")
@@ -216,4 +217,27 @@ func TestHoldSurvivesAFullDatabase(t *testing.T) {
 	renewed, err := s.Leases(leasePrefix).Renew(t.Context(), l)
 	require.NoError(t, err)
 	assert.Equal(t, l, renewed)
+}
+
+func TestReleaseWorksUnderTheHoldsOwnContext(t *testing.T) {
+	_, s := start(t)
+	hold := acquire(t, s, "a", time.Hour)
+	require.NoError(t, hold.Release(hold.Context()))
+	assert.Nil(t, get(t, s, hold.Lease().Key))
+}
+
+func TestRefusedRenewTimeDoesNotUseUpTheRenewal(t *testing.T) {
+	c, other := start(t)
+	l, err := other.Leases(leasePrefix).Create(t.Context(), "n", "a", 5*time.Second)
+	require.NoError(t, err)
+	var read atomic.Bool
+	s := open(t, intercept(c.Config(), func(method, _ string, call func() error) error {
+		if method == pb.KV_Txn_FullMethodName && read.Swap(true) {
+			return rpctypes.ErrGRPCRequestTooManyRequests
+		}
+		return call()
+	}))
+	hold, err := s.Leases(leasePrefix).Keep(within(t, 10*time.Second), l)
+	require.NoError(t, err)
+	assert.True(t, hold.Valid())
 }

@@ -210,7 +210,7 @@ func TestBadTokensAreRefused(t *testing.T) {
 
 func TestRequestsShrinkUnderALowReceiveLimit(t *testing.T) {
 	c, _ := start(t)
-	tiny, large := numbered("/p/a", 1000), numbered("/p/b", 200)
+	tiny, large := numbered("/p/a", 1000), numbered("/p/b", bulk(200))
 	fill(t, c, tiny, 1)
 	fill(t, c, large, 256<<10)
 	cfg := c.Config()

@@ -28,6 +28,15 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // patience bounds a wait for something that must happen.
 const patience = time.Minute
 
+// bulk is n, or a fifth of it when the suite runs again with shared revisions,
+// which do not bear on the tests that move much data.
+func bulk(n int) int {
+	if *shared {
+		return n / 5
+	}
+	return n
+}
+
 func open(t *testing.T, cfg clientv3.Config, opts ...store.Option) *store.Store {
 	t.Helper()
 	if *shared {

@@ -19,6 +19,8 @@ import (
 	"go.etcd.io/etcd/server/v3/proxy/grpcproxy"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/store"
@@ -77,6 +79,7 @@ func reads(s *store.Store) func(context.Context, int) error {
 
 func TestFrozenFollowerFailsNoReadAndIsReadmitted(t *testing.T) {
 	c, s := startThree(t)
+	fill(t, c, numbered("k", 300), 1) // enough for a List to stream
 	c.Members()[1].Freeze()
 	require.NoError(t, load(t, 3*time.Second, 0, reads(s)))
 	assert.Equal(t, 2, healthy(t, s))
@@ -287,4 +290,41 @@ func TestOverloadGetsBackoffAndSlownessGetsPatience(t *testing.T) {
 		require.NoError(t, second(s.OptimisticPut(t.Context(), key, nil, 0, store.PutOptions{})))
 	}
 	assert.EqualValues(t, 3, attempts.Load())
+}
+
+func TestRemovedLeaderFailsNoWrite(t *testing.T) {
+	c, _ := start(t)
+	var attempts atomic.Int64
+	s := open(t, intercept(c.Config(), func(method, _ string, call func() error) error {
+		if method == pb.KV_Txn_FullMethodName && attempts.Add(1) == 1 {
+			return status.Error(codes.Unknown, "raft: stopped") // what it says as it goes
+		}
+		return call()
+	}), store.WithReceipts(receiptPrefix))
+	put, err := s.OptimisticPut(t.Context(), "k", nil, 0, store.PutOptions{})
+	require.NoError(t, err)
+	assert.True(t, put.Succeeded)
+}
+
+func TestStrangersAmongTheEndpointsGetNoCalls(t *testing.T) {
+	c, _ := start(t)
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	notEtcd := grpc.NewServer()
+	go func() { _ = notEtcd.Serve(listener) }()
+	defer notEtcd.Stop()
+	_, cfg := ownLink(t, c)
+	cfg.Endpoints = append(cfg.Endpoints, c.Config().Endpoints[0], listener.Addr().String(), etcdtest.New(t).Config().Endpoints[0])
+	s := open(t, cfg)
+	eventually(t, "the strangers are known", func() bool {
+		status, _ := s.Status(t.Context())
+		return !status.Members[2].Healthy && strings.Contains(fmt.Sprint(status.Members[3].Err), "other endpoints are not")
+	})
+	set(t, s, "k", "v")
+	for range 8 {
+		assert.Equal(t, 1, count(t, s, "k"))
+	}
+
+	_, err = store.Open(within(t, time.Second), clientv3.Config{Endpoints: cfg.Endpoints[2:3]})
+	require.ErrorContains(t, err, "not etcd")
 }

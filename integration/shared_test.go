@@ -143,11 +143,10 @@ func TestLargeWinnerCostsNobodyAVerdict(t *testing.T) {
 	cfg := c.Config()
 	cfg.MaxCallRecvMsgSize = 100_000
 	spy, s := openSharing(t, cfg)
-	small := create("small", 1)
-	small.GetOnFailure = false
-	got := commitTogether(t, spy, s, small, create("huge", 1))
+	got := commitTogether(t, spy, s, create("small", 1), create("huge", 1))
 	assert.True(t, got[0].Succeeded, got[0].err)
-	require.ErrorIs(t, got[1].err, store.ErrTooLarge)
+	require.NoError(t, got[1].err)
+	assert.False(t, got[1].Succeeded)
 }
 
 func TestCancelledSharedWriteGivesBackItsValue(t *testing.T) {

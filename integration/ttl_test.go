@@ -56,10 +56,14 @@ func TestAlternatingTTLsShareFewLeases(t *testing.T) {
 
 func TestRevokedPoolLeaseIsReplaced(t *testing.T) {
 	_, s := start(t)
-	opts := store.PutOptions{TTL: time.Hour}
-	require.NoError(t, second(s.OptimisticPut(t.Context(), "a", nil, 0, opts)))
-	require.NoError(t, s.Revoke(t.Context(), clientv3.LeaseID(get(t, s, "a").Lease)))
-	put, err := s.OptimisticPut(t.Context(), "b", nil, 0, opts)
+	keys := numbered("k", 10) // each on a lease that would suit the last put
+	for i, key := range keys {
+		require.NoError(t, second(s.OptimisticPut(t.Context(), key, nil, 0, store.PutOptions{TTL: time.Hour - time.Duration(i)*time.Second})))
+	}
+	for _, key := range keys {
+		require.NoError(t, s.Revoke(t.Context(), clientv3.LeaseID(get(t, s, key).GetLease())))
+	}
+	put, err := s.OptimisticPut(t.Context(), "b", nil, 0, store.PutOptions{TTL: time.Hour})
 	require.NoError(t, err)
 	assert.True(t, put.Succeeded)
 	assert.NotZero(t, get(t, s, "b").Lease)

@@ -215,7 +215,7 @@ func TestUnreadWatchIsBoundedAndDelaysNoOther(t *testing.T) {
 	fill(t, c, []string{"/big/first"}, 1)
 	unread.next(t)
 
-	keys := numbered("/big/", 200)
+	keys := numbered("/big/", bulk(200))
 	fill(t, c, keys, 1<<20)
 	written := set(t, s, "/small", "v")
 	assert.Equal(t, written, other.next(t).Revision)

@@ -2,6 +2,7 @@ package integration
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"testing"
@@ -349,4 +350,18 @@ func TestFullDatabase(t *testing.T) {
 			return second(s.Update(ctx, "recovered", increment, store.UpdateOptions{})) == nil
 		})
 	})
+}
+
+func TestReceiptsOfVersion1AreLeftAlone(t *testing.T) {
+	c, other := start(t)
+	var left map[string]string
+	require.NoError(t, json.Unmarshal([]byte(fixture(t, "receipts-v1.json")), &left))
+	for key, value := range left {
+		set(t, other, key, value)
+	}
+	s := open(t, c.Config(), store.WithReceipts(receiptPrefix))
+	c.Members()[0].Link().DropReply()
+	set(t, s, "k", "v")
+	require.NoError(t, s.Close())
+	assert.Len(t, left, count(t, other, receiptPrefix))
 }

@@ -1,0 +1,93 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/modrev-kv/modrev/integration/etcdtest"
+	"github.com/modrev-kv/modrev/internal/benchetcd"
+	"github.com/modrev-kv/modrev/store"
+)
+
+func TestMain(m *testing.M) {
+	benchetcd.BecomeEtcdIfChild()
+	m.Run()
+}
+
+func TestOwnEtcdAndEveryOutput(t *testing.T) {
+	dir := t.TempDir()
+	var table strings.Builder
+	require.NoError(t, run(t.Context(), []string{"-out", dir, "-rounds=2", "-round-time=1ms", "-run", "^update/callers=1/"}, &table, io.Discard))
+	assert.Regexp(t, `(?s)update/callers=1/members=1 +etcd.*modrev .*x \(.*floor`, table.String())
+	read := func(name string) []byte {
+		data, err := os.ReadFile(filepath.Join(dir, name))
+		require.NoError(t, err)
+		return data
+	}
+	var saved report
+	require.NoError(t, json.Unmarshal(read("results.json"), &saved))
+	assert.Len(t, saved.Results[0].Rounds["modrev"], 2)
+	assert.Contains(t, string(read("results.txt")), "BenchmarkStore/update/callers=1/members=1/client=floor ")
+	assert.Contains(t, string(read("chart.svg")), "update, 1 caller")
+}
+
+func TestUsersClusterIsLeftAsItWas(t *testing.T) {
+	c := etcdtest.New(t, etcdtest.WithTLS(), etcdtest.WithAuth())
+	cfg := c.Config()
+	s, err := store.Open(t.Context(), cfg)
+	require.NoError(t, err)
+	defer func() { _ = s.Close() }()
+	bystander, err := s.OptimisticPut(t.Context(), "/modrev-bench/bystander", nil, 0, store.PutOptions{})
+	require.NoError(t, err)
+	ca, cert, key := c.TLSFiles()
+	bench := func(ctx context.Context, scenarios string) error {
+		return run(ctx, []string{
+			"-endpoints", cfg.Endpoints[0], "-cacert", ca, "-cert", cert, "-key", key, "-user", cfg.Username + ":" + cfg.Password,
+			"-out", t.TempDir(), "-rounds=1", "-round-time=1ms", "-run", scenarios,
+		}, io.Discard, io.Discard)
+	}
+	// meddle waits for the first key that a run creates, and then acts.
+	meddle := func(act func(*mvccpb.KeyValue)) {
+		changes := s.Watch(t.Context(), "/modrev-bench/", store.WatchOptions{})
+		go func() {
+			for c := range changes {
+				if len(c.Events) > 0 {
+					act(c.Events[0].Kv)
+					return
+				}
+			}
+		}()
+	}
+
+	require.NoError(t, bench(t.Context(), "^(mix|ttl-create|(receipts-)?update/callers=1/)"))
+
+	interrupted, interrupt := context.WithCancel(t.Context())
+	meddle(func(*mvccpb.KeyValue) { interrupt() })
+	require.ErrorContains(t, bench(interrupted, "^create"), "canceled")
+
+	meddle(func(kv *mvccpb.KeyValue) {
+		_, _ = s.OptimisticDelete(t.Context(), string(kv.Key), kv.ModRevision, store.DeleteOptions{})
+	})
+	require.ErrorContains(t, bench(t.Context(), "^create"), "wrong answer")
+
+	left, err := s.List(t.Context(), "", store.ListOptions{})
+	require.NoError(t, err)
+	assert.Len(t, left.Kvs, 1)
+	_, err = s.Get(t.Context(), "k", store.GetOptions{Revision: bystander.Revision})
+	require.NoError(t, err, "nothing was compacted")
+}
+
+func TestBadFlagsAreNamed(t *testing.T) {
+	for flag, cause := range map[string]string{"-rounds=0": "-rounds", "-members=2": "-members", "-run=(": "-run", "-run=nothing": "no scenario", "-user=a:b": "-endpoints"} {
+		require.ErrorContains(t, run(t.Context(), []string{flag}, io.Discard, io.Discard), cause)
+	}
+}

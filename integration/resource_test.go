@@ -1,0 +1,347 @@
+package integration
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"iter"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/modrev-kv/modrev/store"
+	"github.com/modrev-kv/modrev/store/resource"
+	"github.com/modrev-kv/modrev/txn"
+)
+
+type pod struct {
+	Image    string `json:"image,omitempty"`
+	Replicas int    `json:"replicas,omitempty"`
+}
+
+var (
+	web     = resource.Ref{Name: "web"}
+	plainly = resource.WriteOptions{}
+)
+
+func collection[T any](t *testing.T, s *store.Store, name string) *resource.Collection[T] {
+	t.Helper()
+	c, err := resource.New(s, resource.Config[T]{Root: "/registry", Resource: name})
+	require.NoError(t, err)
+	return c
+}
+
+func TestResourceLifeCycle(t *testing.T) {
+	c, s := start(t)
+	pods, ctx := collection[pod](t, s, "pods"), t.Context()
+	_, err := pods.Get(ctx, web)
+	require.ErrorIs(t, err, resource.ErrNotFound)
+	require.ErrorContains(t, err, `pods "default/web"`)
+	_, found, err := pods.Lookup(ctx, web)
+	require.NoError(t, err)
+	assert.False(t, found)
+
+	created, err := pods.Create(ctx, web, pod{Image: "v1"}, resource.WriteOptions{TTL: time.Hour})
+	require.NoError(t, err)
+	stored := get(t, s, "/registry/pods/default/web")
+	assert.Equal(t, resource.Object[pod]{Ref: resource.Ref{Namespace: "default", Name: "web"}, Value: pod{Image: "v1"}, Revision: stored.ModRevision}, created)
+	require.ErrorIs(t, second(pods.Create(ctx, web, pod{}, plainly)), resource.ErrAlreadyExists)
+
+	created.Value.Image = "v2"
+	updated, err := pods.Update(ctx, created, plainly)
+	require.NoError(t, err)
+	assert.Equal(t, stored.Lease, get(t, s, string(stored.Key)).Lease)
+	var conflict *resource.ConflictError[pod]
+	require.ErrorAs(t, second(pods.Update(ctx, created, plainly)), &conflict)
+	assert.Equal(t, updated, conflict.Current)
+	require.ErrorIs(t, pods.Delete(ctx, web, resource.DeleteOptions{Revision: created.Revision}), resource.ErrConflict)
+
+	c.Members()[0].Link().DropReply()
+	require.ErrorIs(t, pods.Delete(ctx, web, resource.DeleteOptions{Revision: updated.Revision}), store.ErrOutcomeUnknown)
+	require.ErrorIs(t, pods.Delete(ctx, web, resource.DeleteOptions{}), resource.ErrNotFound)
+	require.ErrorIs(t, second(pods.Update(ctx, updated, plainly)), resource.ErrNotFound)
+
+	for _, ref := range []resource.Ref{{}, {Name: "."}, {Name: ".."}, {Name: "a/b"}, {Namespace: "..", Name: "a"}} {
+		require.ErrorIs(t, second(pods.Create(ctx, ref, pod{}, plainly)), store.ErrInvalid)
+	}
+	nodes, err := resource.New(s, resource.Config[pod]{Root: "/registry/", Resource: "nodes", ClusterWide: true})
+	require.NoError(t, err)
+	key, err := nodes.Key(web)
+	require.NoError(t, err)
+	assert.Equal(t, "/registry/nodes/web", key)
+	require.ErrorIs(t, second(nodes.Get(ctx, created.Ref)), store.ErrInvalid)
+}
+
+func TestEveryWriteHasADryRunAndGuards(t *testing.T) {
+	_, s := start(t)
+	pods, ctx := collection[pod](t, s, "pods"), t.Context()
+	existing, err := pods.Create(ctx, web, pod{Image: "v1"}, plainly)
+	require.NoError(t, err)
+	want := pod{Image: "v2"}
+	existing.Value = want
+	broken := []txn.Guard{{Key: "g", ModRevision: 1}}
+	for _, opts := range []resource.WriteOptions{{DryRun: true}, {DryRun: true, Guards: broken}, {Guards: broken}} {
+		check := func(object resource.Object[pod], err error) {
+			t.Helper()
+			if opts.Guards != nil {
+				require.ErrorIs(t, err, store.ErrGuardFailed)
+				return
+			}
+			require.NoError(t, err)
+			assert.Equal(t, want, object.Value)
+		}
+		check(pods.Create(ctx, resource.Ref{Name: "new"}, want, opts))
+		check(pods.Update(ctx, existing, opts))
+		check(pods.MergePatch(ctx, web, []byte(`{"image":"v2"}`), opts))
+		check(pods.JSONPatch(ctx, web, []byte(`[{"op":"add","path":"/image","value":"v2"}]`), opts))
+		check(pods.Apply(ctx, web, []byte(`{"image":"v2"}`), resource.ApplyOptions{Manager: "m", Force: true, DryRun: opts.DryRun, Guards: opts.Guards}))
+		check(existing, pods.Delete(ctx, web, resource.DeleteOptions{DryRun: opts.DryRun, Guards: opts.Guards}))
+	}
+	revision, err := s.Revision(ctx)
+	require.NoError(t, err)
+	assert.Equal(t, existing.Revision, revision)
+}
+
+func TestListsKeepToTheirScopeAndReportBadObjects(t *testing.T) {
+	_, s := start(t)
+	for _, key := range []string{"pods/team/a", "pods/team/c", "pods/team/d", "pods/team-a/x", "podtemplates/team/y"} {
+		set(t, s, "/registry/"+key, "{}")
+	}
+	set(t, s, "/registry/pods/team/b", `{"replicas":"hunter2"}`)
+	pods := collection[pod](t, s, "pods")
+	all := func(opts resource.ListOptions) (names []string) {
+		for object, err := range pods.All(t.Context(), opts) {
+			if err != nil {
+				require.EqualError(t, err, `cannot decode "/registry/pods/team/b": field "replicas" is not of type int`)
+				continue
+			}
+			names = append(names, object.String())
+		}
+		return names
+	}
+	assert.Equal(t, []string{"team/a", "team/c", "team/d"}, all(resource.ListOptions{Namespace: "team", Limit: 1}))
+	assert.Equal(t, []string{"team-a/x", "team/a", "team/c", "team/d"}, all(resource.ListOptions{AllNamespaces: true}))
+	assert.Empty(t, all(resource.ListOptions{}))
+
+	page, err := pods.List(t.Context(), resource.ListOptions{Namespace: "team", Limit: 3})
+	require.NoError(t, err)
+	assert.Len(t, page.Objects, 2)
+	assert.Equal(t, "/registry/pods/team/b", page.Undecodable[0].Key)
+	assert.Equal(t, []string{"team/d"}, all(resource.ListOptions{Namespace: "team", Continue: page.Continue}))
+
+	var refs []resource.Ref
+	for i := range 200 {
+		refs = append(refs, resource.Ref{Namespace: "team", Name: []string{"a", "absent", "b", "c"}[i%4]})
+	}
+	for i, result := range pods.GetMany(t.Context(), refs) {
+		if i%4 == 1 || i%4 == 2 {
+			require.ErrorContains(t, result.Err, refs[i].String())
+		} else {
+			assert.Equal(t, refs[i], result.Object.Ref)
+		}
+	}
+}
+
+func TestTypedWatchAndWait(t *testing.T) {
+	_, s := start(t)
+	pods, ctx := collection[pod](t, s, "pods"), within(t, patience)
+	next, stop := iter.Pull2(pods.Watch(ctx, resource.WatchOptions{AfterRevision: 1}))
+	defer stop()
+	waiting := background(func() error {
+		return second(pods.WaitFor(ctx, web, func(o *resource.Object[pod]) (bool, error) { return o != nil && o.Value.Replicas == 2, nil }))
+	})
+	const key = "/registry/pods/default/web"
+	set(t, s, "/registry/pods/default-2/web", "{}")
+	set(t, s, key, `{"replicas":1}`)
+	set(t, s, key, `{"replicas":2}`)
+	require.NoError(t, receive(t, waiting))
+	set(t, s, key, "junk")
+	remove(t, s, key)
+
+	var seen []string
+	for len(seen) < 4 {
+		changes, err, _ := next()
+		require.NoError(t, err)
+		for _, e := range changes.Events {
+			seen = append(seen, fmt.Sprint(e.Type, " ", e.Object.Ref, " ", e.Object.Value.Replicas, " ", e.Err != nil))
+		}
+	}
+	assert.Equal(t, []string{"ADDED default/web 1 false", "MODIFIED default/web 2 false", "MODIFIED default/web 0 true", "DELETED default/web 0 false"}, seen)
+}
+
+func TestEditsOfStoredJSONLoseNothing(t *testing.T) {
+	_, s := start(t)
+	pods, raw, ctx := collection[pod](t, s, "pods"), collection[json.RawMessage](t, s, "pods"), t.Context()
+	const numbers = `[9007199254740993,18446744073709551615,0.1234567890123456789,1e+400,{"b":null}]`
+	original := json.RawMessage(`{ "z": "<&>", "numbers": ` + numbers + " }\n")
+	require.NoError(t, second(raw.Create(ctx, web, original, plainly)))
+	got, err := raw.Get(ctx, web)
+	require.NoError(t, err)
+	assert.Equal(t, original, got.Value)
+
+	require.NoError(t, second(pods.MergePatch(ctx, web, []byte(`{"z":null,"copy":`+numbers+`}`), plainly)))
+	require.NoError(t, second(pods.JSONPatch(ctx, web, []byte(`[{"op":"add","path":"/replicas","value":3}]`), plainly)))
+	applied, err := pods.Apply(ctx, web, []byte(`{"image":"v1"}`), resource.ApplyOptions{Manager: "m"})
+	require.NoError(t, err)
+	assert.Equal(t, pod{"v1", 3}, applied.Value)
+	got, err = raw.Get(ctx, web)
+	require.NoError(t, err)
+	assert.Equal(t, 2, strings.Count(string(got.Value), numbers), string(got.Value))
+	assert.NotContains(t, string(got.Value), `"z"`)
+}
+
+func TestPatchesAreAtomicAndBounded(t *testing.T) {
+	c, s := start(t)
+	type list struct{ Items []int }
+	lists := []*resource.Collection[list]{collection[list](t, s, "lists"), collection[list](t, open(t, c.Config()), "lists")}
+	require.NoError(t, second(lists[0].Create(t.Context(), web, list{Items: []int{}}, plainly)))
+	concurrently(40, func(i int) {
+		assert.NoError(t, second(lists[i%2].JSONPatch(t.Context(), web, fmt.Appendf(nil, `[{"op":"add","path":"/Items/-","value":%d}]`, i), plainly)))
+	})
+	before, err := lists[0].Get(t.Context(), web)
+	require.NoError(t, err)
+	assert.Len(t, before.Value.Items, 40)
+
+	operations := func(n int, op string) string { return "[" + strings.Repeat(op+",", n-1) + op + "]" }
+	for patch, class := range map[string]error{
+		`[{"op":"test","path":"/Items","value":"hunter2"}]`: resource.ErrConflict,
+		`[{"op":"jump","path":"/Items","value":"hunter2"}]`: store.ErrInvalid,
+		`[{"op":"add","path":"/Items","value":"hunter2"}]`:  store.ErrInvalid,
+		`[{"op":"remove","path":"x/Items"}]`:                store.ErrInvalid,
+		`[{"op":"replace","path":"","value":null}]`:         store.ErrInvalid,
+		`hunter2`: store.ErrInvalid,
+		operations(1001, `{"op":"add","path":"/n","value":1}`):            store.ErrTooLarge,
+		operations(40, `{"op":"copy","from":"/Items","path":"/Items/-"}`): store.ErrTooLarge,
+		strings.Repeat("[", 101) + strings.Repeat("]", 101):               store.ErrTooLarge,
+		strings.Repeat(" ", 3<<20):                                        store.ErrTooLarge,
+	} {
+		_, err := lists[0].JSONPatch(t.Context(), web, []byte(patch), plainly)
+		require.ErrorIs(t, err, class, "%.60s", patch)
+		assert.NotContains(t, err.Error(), "hunter2")
+	}
+	after, err := lists[0].MergePatch(t.Context(), web, []byte(`{"absent":null}`), plainly)
+	require.NoError(t, err)
+	assert.Equal(t, before, after)
+	require.ErrorIs(t, second(lists[0].MergePatch(t.Context(), resource.Ref{Name: "absent"}, []byte(`{}`), plainly)), resource.ErrNotFound)
+}
+
+// applier checks each object, without its metadata, against what is expected.
+type applier struct {
+	*testing.T
+	objects *resource.Collection[map[string]any]
+}
+
+func (a applier) try(manager, configuration string, force bool) (resource.Object[map[string]any], error) {
+	return a.objects.Apply(a.Context(), web, []byte(configuration), resource.ApplyOptions{Manager: manager, Force: force})
+}
+
+func (a applier) apply(manager, configuration string, force bool, want string) {
+	a.Helper()
+	first, err := a.try(manager, configuration, force)
+	require.NoError(a, err)
+	again, err := a.try(manager, configuration, force)
+	require.NoError(a, err)
+	assert.Equal(a, first, again, "an apply that changes nothing writes nothing")
+	delete(first.Value, "metadata")
+	got, _ := json.Marshal(first.Value)
+	assert.JSONEq(a, want, string(got))
+}
+
+func (a applier) conflicts(manager, configuration, path, owner string) {
+	a.Helper()
+	_, err := a.try(manager, configuration, false)
+	require.ErrorIs(a, err, resource.ErrConflict)
+	var conflict *resource.ApplyConflictError
+	require.ErrorAs(a, err, &conflict)
+	assert.Equal(a, []resource.OwnedField{{Path: path, Manager: owner}}, conflict.Fields)
+}
+
+func TestApplyTracksWhoOwnsEachField(t *testing.T) {
+	_, s := start(t)
+	a := applier{t, collection[map[string]any](t, s, "things")}
+	a.apply("ci", `{"spec":{"image":"v1","replicas":1,"ratio":0.0000001}}`, false, `{"spec":{"image":"v1","replicas":1,"ratio":1e-7}}`)
+	a.apply("tuner", `{"spec":{"ratio":1.0e-7}}`, false, `{"spec":{"image":"v1","replicas":1,"ratio":1e-7}}`)
+	a.conflicts("scaler", `{"spec":{"replicas":5}}`, ".spec.replicas", "ci")
+	a.apply("scaler", `{"spec":{"replicas":5}}`, true, `{"spec":{"image":"v1","replicas":5,"ratio":1e-7}}`)
+	a.apply("tuner", `{}`, false, `{"spec":{"image":"v1","replicas":5,"ratio":1e-7}}`)
+	a.apply("ci", `{"k":1}`, false, `{"k":1,"spec":{"replicas":5}}`)
+	a.apply("scaler", `{"spec":{}}`, false, `{"k":1,"spec":{}}`)
+
+	// Other writes take over what they change, and keep the rest of the owners.
+	require.NoError(t, second(a.objects.MergePatch(t.Context(), web, []byte(`{"spec":{"by":"hand"}}`), resource.WriteOptions{Manager: "admin"})))
+	a.conflicts("ci", `{"spec":{"by":"robot"}}`, ".spec.by", "admin")
+	a.apply("scaler", `{}`, false, `{"k":1,"spec":{"by":"hand"}}`)
+	object, err := a.objects.Get(t.Context(), web)
+	require.NoError(t, err)
+	delete(object.Value, "metadata")
+	object.Value["extra"] = true
+	require.NoError(t, second(a.objects.Update(t.Context(), object, plainly)))
+	a.conflicts("scaler", `{"k":2}`, ".k", "ci")
+
+	set(t, s, "/registry/things/default/web", `{"old":1}`)
+	a.conflicts("ci", `{"old":2}`, ".old", "before-first-apply")
+	require.ErrorIs(t, second(a.try("", `{}`, false)), store.ErrInvalid)
+	require.ErrorIs(t, second(a.try("ci", `[]`, false)), store.ErrInvalid)
+}
+
+func fixture(t *testing.T, name string) string {
+	t.Helper()
+	data, err := os.ReadFile("testdata/" + name)
+	require.NoError(t, err)
+	return strings.TrimSpace(string(data))
+}
+
+func TestStoredResourcesOfVersion1Open(t *testing.T) {
+	_, s := start(t)
+	a := applier{t, collection[map[string]any](t, s, "things")}
+	a.apply("ci", `{"spec":{"image":"v1"}}`, false, `{"spec":{"image":"v1"}}`)
+	assert.JSONEq(t, fixture(t, "applied-v1.json"), string(get(t, s, "/registry/things/default/web").Value))
+	set(t, s, "/registry/things/default/web", fixture(t, "applied-v1.json"))
+	a.conflicts("other", `{"spec":{"image":"v2"}}`, ".spec.image", "ci")
+
+	set(t, s, "/discovery/widgets.example.com", fixture(t, "descriptor-v1.json"))
+	found, err := resource.NewDiscovery(s, "/discovery").Resolve(t.Context(), "wd")
+	require.NoError(t, err)
+	assert.Equal(t, resource.Descriptor{Group: "example.com", Plural: "widgets", Singular: "widget", Kind: "Widget", ShortNames: []string{"wd"}, Namespaced: true}, found)
+}
+
+func TestDiscoveryResolvesAsKubectlDoes(t *testing.T) {
+	c, s := start(t)
+	registry := resource.NewDiscovery(s, "/discovery/")
+	for _, d := range []resource.Descriptor{
+		{Plural: "pods", Singular: "pod", Kind: "Pod", ShortNames: []string{"po"}},
+		{Plural: "events", Kind: "Event"},
+		{Group: "events.k8s.io", Plural: "events", Kind: "Event"},
+		{Group: "example.com", Plural: "peas", Kind: "Legume", ShortNames: []string{"pod", "pods"}},
+	} {
+		require.NoError(t, registry.Register(t.Context(), d))
+	}
+	spy, cfg := spyOn(c.Config())
+	discovery := resource.NewDiscovery(open(t, cfg), "/discovery/")
+	concurrently(30, func(int) { assert.NoError(t, second(discovery.Resolve(t.Context(), "pods"))) })
+	shared := spy.count("Range")
+	assert.Less(t, shared, 4)
+	for name, want := range map[string]string{
+		"PODS": "pods.", "pod": "pods.", "po": "pods.", "legume": "peas.example.com", "pod.Example.com": "peas.example.com",
+		"events.": "events.", "event.events.k8s.io": "events.events.k8s.io",
+	} {
+		found, err := discovery.Resolve(t.Context(), name)
+		require.NoError(t, err)
+		assert.Equal(t, want, found.Plural+"."+found.Group, name)
+	}
+	assert.Equal(t, shared, spy.count("Range"))
+
+	_, err := discovery.Resolve(t.Context(), "events")
+	require.ErrorIs(t, err, resource.ErrAmbiguous)
+	require.ErrorContains(t, err, "events.events.k8s.io")
+	for _, unknown := range []string{"", "nodes", "pods.apps"} {
+		require.ErrorIs(t, second(discovery.Resolve(t.Context(), unknown)), resource.ErrNotFound)
+	}
+	require.NoError(t, registry.Register(t.Context(), resource.Descriptor{Plural: "nodes"}))
+	require.NoError(t, second(discovery.Resolve(t.Context(), "nodes")))
+	require.ErrorIs(t, registry.Register(context.Background(), resource.Descriptor{Plural: "a.b"}), store.ErrInvalid)
+}
