@@ -68,7 +68,7 @@ func TestGetManyReadsOneRevisionInInputOrder(t *testing.T) {
 		assert.LessOrEqual(t, response.Kvs[len(asked)-1].ModRevision, response.Revision)
 	}
 	stop()
-	<-writing
+	require.NoError(t, <-writing)
 
 	none, err := s.GetMany(t.Context(), nil, store.GetOptions{})
 	require.NoError(t, err)

@@ -54,7 +54,7 @@ func randomCall(ctx context.Context, random *rand.Rand, peer *kubernetes.Client,
 		if random.IntN(100) == 0 {
 			value = make([]byte, 1600<<10)
 		}
-		opts := kubernetes.PutOptions{GetOnFailure: getOnFailure, LeaseID: []clientv3.LeaseID{0, 0, lease, lease + 1}[random.IntN(4)]} //nolint:staticcheck // as the API server does
+		opts := kubernetes.PutOptions{GetOnFailure: getOnFailure, LeaseID: []clientv3.LeaseID{0, 0, lease, lease + 1}[random.IntN(4)]}
 		return func(c *kubernetes.Client) (string, error) {
 			return describe(c.Kubernetes.OptimisticPut(ctx, key, value, expected, opts))
 		}

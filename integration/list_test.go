@@ -79,7 +79,7 @@ func TestPagingReturnsExactlyTheSnapshot(t *testing.T) {
 		}
 		return nil
 	})
-	defer func() { stop(); <-writing }()
+	defer func() { stop(); assert.NoError(t, <-writing) }()
 
 	for _, limit := range []int64{0, 11, 100, 1 + random.Int64N(400), 1 + random.Int64N(6000), 1 << 62} {
 		opts := store.ListOptions{Limit: limit, KeysOnly: limit == 100}

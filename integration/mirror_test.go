@@ -56,7 +56,7 @@ func churn(t *testing.T, c *etcdtest.Cluster) {
 		}
 		return nil
 	})
-	t.Cleanup(func() { <-done })
+	t.Cleanup(func() { assert.NoError(t, <-done) })
 }
 
 func TestMirrorServesWholeRevisionsLocally(t *testing.T) {

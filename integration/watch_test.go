@@ -242,7 +242,8 @@ func TestAbandonedWatchLeaksNothing(t *testing.T) {
 	s := open(t, etcdtest.New(t).Config())
 	revision := set(t, s, "k", "v")
 	watchOnce := func() {
-		for changes := range s.Watch(t.Context(), "k", store.WatchOptions{AfterRevision: revision - 1}) {
+		for changes, err := range s.Watch(t.Context(), "k", store.WatchOptions{AfterRevision: revision - 1}) {
+			require.NoError(t, err)
 			assert.Equal(t, revision, changes.Revision)
 			break
 		}

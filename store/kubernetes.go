@@ -92,8 +92,7 @@ func (a *adapter) Count(ctx context.Context, prefix string, _ kubernetes.CountOp
 }
 
 func (a *adapter) OptimisticPut(ctx context.Context, key string, value []byte, expectedRevision int64, opts kubernetes.PutOptions) (kubernetes.PutResponse, error) {
-	lease := opts.LeaseID //nolint:staticcheck // deprecated, but the API server has no other way
-	return a.write(ctx, "put", txn.Write{Key: key, Value: value, ExpectedRevision: expectedRevision, LeaseID: lease}, opts.GetOnFailure)
+	return a.write(ctx, "put", txn.Write{Key: key, Value: value, ExpectedRevision: expectedRevision, LeaseID: opts.LeaseID}, opts.GetOnFailure)
 }
 
 func (a *adapter) OptimisticDelete(ctx context.Context, key string, expectedRevision int64, opts kubernetes.DeleteOptions) (kubernetes.DeleteResponse, error) {

@@ -59,8 +59,8 @@ func TestUsersClusterIsLeftAsItWas(t *testing.T) {
 	meddle := func(act func(*mvccpb.KeyValue)) {
 		changes := s.Watch(t.Context(), "/modrev-bench/", store.WatchOptions{})
 		go func() {
-			for c := range changes {
-				if len(c.Events) > 0 {
+			for c, err := range changes {
+				if err == nil && len(c.Events) > 0 {
 					act(c.Events[0].Kv)
 					return
 				}

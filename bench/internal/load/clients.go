@@ -107,7 +107,7 @@ func (p *peer) createWithTTL(ctx context.Context, key string, value []byte, ttl 
 	if err != nil {
 		return verdict{}, err
 	}
-	return p.Kubernetes.OptimisticPut(ctx, key, value, 0, kubernetes.PutOptions{LeaseID: id}) //nolint:staticcheck // there is no other way
+	return p.Kubernetes.OptimisticPut(ctx, key, value, 0, kubernetes.PutOptions{LeaseID: id})
 }
 
 // sharedLease grants one lease for each 1,000 keys.
