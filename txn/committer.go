@@ -188,7 +188,7 @@ func (w *write) attempt(ctx context.Context, s *slot) (*pb.TxnResponse, *fault.E
 	if w.attempts++; w.attempts > 1 {
 		w.metrics.Count(ctx, telemetry.Resend)
 	}
-	t := encode(w.request, s)
+	e := encode(w.request, s)
 	if w.share {
 		sharer := w.puts
 		if s == nil && w.request.onlyDeletes() {
@@ -196,13 +196,15 @@ func (w *write) attempt(ctx context.Context, s *slot) (*pb.TxnResponse, *fault.E
 		}
 		if sharer.Enter() {
 			defer sharer.Leave()
-		} else if reply, err := sharer.join(ctx, t); err != nil {
+		} else if reply, err := sharer.join(ctx, e); err != nil {
 			return nil, fault.Classify(ctx, err)
 		} else if reply != nil {
+			e.recycle()
 			return reply, nil
 		}
 	}
-	reply, err := w.kv.Txn(ctx, t)
+	reply, err := w.kv.Txn(ctx, &e.TxnRequest)
+	e.recycle()
 	if err == nil {
 		return reply, nil
 	}

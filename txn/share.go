@@ -1,7 +1,6 @@
 package txn
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"math"
@@ -16,13 +15,9 @@ import (
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
-const (
-	// maxSharedBytes is below minServerReceiveLimit, so that a batch that is
-	// too large is refused in words that leave no doubt.
-	maxSharedBytes = 448 << 10
-	// opOverhead covers the tags, lengths and numbers around a key.
-	opOverhead = 32
-)
+// maxSharedBytes is below minServerReceiveLimit, so that a batch that is too
+// large is refused in words that leave no doubt.
+const maxSharedBytes = 448 << 10
 
 // sharer sends queued transactions as the children of one. Each child keeps
 // its own comparisons, so each caller gets its own verdict. One flat
@@ -47,24 +42,14 @@ func newSharer(kv pb.KVClient, metrics *telemetry.Metrics) *sharer {
 	return s
 }
 
-// join returns neither reply nor error if t should be sent alone.
-func (s *sharer) join(ctx context.Context, t *pb.TxnRequest) (*pb.TxnResponse, error) {
-	c := child{TxnRequest: t}
-	for _, compare := range t.Compare {
-		c.bytes += 3 * (len(compare.Key) + opOverhead) // compared, written and read
-	}
-	for _, o := range t.Success {
-		c.bytes += len(o.GetRequestPut().GetValue())
-	}
-	if 2*c.bytes > s.bytes.Get(maxSharedBytes) || len(t.Compare)+2 > s.ops.Get(batch.DefaultOps) {
+// join returns neither reply nor error if e should be sent alone. After an
+// error, a batch may still be reading e.
+func (s *sharer) join(ctx context.Context, e *encoding) (*pb.TxnResponse, error) {
+	c := child{&e.TxnRequest, e.size()}
+	if 2*c.bytes > s.bytes.Get(maxSharedBytes) || len(c.Compare)+2 > s.ops.Get(batch.DefaultOps) {
 		return nil, nil
 	}
-	// A caller that cancels takes its values back while the batch goes on.
-	for _, o := range t.Success {
-		if put := o.GetRequestPut(); put != nil {
-			put.Value = bytes.Clone(put.Value)
-		}
-	}
+	e.ownValues() // a caller that cancels takes its own back while the batch goes on
 	return s.Join(ctx, c)
 }
 
@@ -106,7 +91,7 @@ func (s *sharer) send(ctx context.Context, children []child) ([]*pb.TxnResponse,
 		}
 		return nil, nil // alone, each learns whether it was at fault
 	}
-	var replies []*pb.TxnResponse
+	replies := make([]*pb.TxnResponse, 0, len(children))
 	for _, r := range reply.Responses {
 		if nested := r.GetResponseTxn(); nested != nil {
 			nested.Header = reply.Header // its own holds no revision
