@@ -172,3 +172,21 @@ func TestClosingTheClientEndsItsRetries(t *testing.T) {
 	require.NoError(t, client.Close())
 	require.ErrorContains(t, receive(t, writing), "connection is closing")
 }
+
+func TestLimitedStreamComesInBoundedChunks(t *testing.T) {
+	c, _ := start(t)
+	keys := numbered("/p/", 60)
+	fill(t, c, keys, 20<<10)
+	cfg := c.Config()
+	cfg.MaxCallRecvMsgSize = 256 << 10 // stands in for the bound of 16 MiB
+	chunks, err := kubernetesClient(t, open(t, cfg)).GetStream(t.Context(), "/p/", clientv3.WithPrefix(), clientv3.WithLimit(50))
+	require.NoError(t, err)
+	var got []string
+	for chunk := range chunks {
+		require.NoError(t, chunk.Err())
+		assert.Less(t, len(chunk.Kvs)*20<<10, cfg.MaxCallRecvMsgSize)
+		got = append(got, keysOf(chunk.Kvs)...)
+		assert.Equal(t, len(got) == 50, chunk.More && chunk.Count == 60 && chunk.Header != nil, "only the last chunk has these")
+	}
+	assert.Equal(t, keys[:50], got)
+}

@@ -210,13 +210,13 @@ func TestBadTokensAreRefused(t *testing.T) {
 
 func TestRequestsShrinkUnderALowReceiveLimit(t *testing.T) {
 	c, _ := start(t)
-	tiny, large := numbered("/p/a", 1000), numbered("/p/b", bulk(200))
+	tiny, large := numbered("/p/a", 1000), numbered("/p/b", 40)
 	fill(t, c, tiny, 1)
 	fill(t, c, large, 256<<10)
 	cfg := c.Config()
 	cfg.MaxCallRecvMsgSize = 2 << 20
 	s := open(t, cfg)
-	for _, limit := range []int64{0, 1100} {
+	for _, limit := range []int64{0, 1030} {
 		kvs, _ := allPages(t, s, "/p/", store.ListOptions{Limit: limit})
 		assert.Equal(t, slices.Concat(tiny, large), keysOf(kvs))
 	}

@@ -244,3 +244,15 @@ func TestCallsWithoutADeadlineGiveUpOnADeadCluster(t *testing.T) {
 	})
 	assert.Less(t, time.Since(began), 70*time.Second, "callers that queue must not each take their own 30 s")
 }
+
+func TestStatusAnswersWithinAShortDeadline(t *testing.T) {
+	c := etcdtest.New(t)
+	link, cfg := ownLink(t, c)
+	cfg.Endpoints = append(cfg.Endpoints, c.Config().Endpoints...)
+	s := open(t, cfg)
+	link.Freeze()
+	status, err := s.Status(within(t, 1900*time.Millisecond))
+	require.NoError(t, err)
+	require.Error(t, status.Members[0].Err)
+	assert.Positive(t, status.Members[1].DBSize)
+}

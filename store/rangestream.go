@@ -53,22 +53,20 @@ func (s *rangeStream) serve(r *pb.RangeRequest) error {
 		return s.send(reply)
 	}
 	query := scan.Query{Start: string(r.Key), End: string(r.RangeEnd), Revision: max(r.Revision, 0), KeysOnly: r.KeysOnly}
+	pieces := s.store.scanner.Pieces(s.ctx, query)
 	if r.Limit > 0 {
-		page, err := s.store.scanner.Page(s.ctx, query, r.Limit)
-		if err != nil {
-			return err
-		}
-		return s.send(&pb.RangeResponse{Header: page.Header, Kvs: page.Kvs, More: page.More(), Count: page.Count})
+		pieces = s.store.scanner.PagePieces(s.ctx, query, r.Limit)
 	}
 	var first *scan.Page
-	for piece, err := range s.store.scanner.Pieces(s.ctx, query) {
+	var sent int64
+	for piece, err := range pieces {
 		if err != nil {
 			return err
 		}
-		first = cmp.Or(first, &piece)
+		first, sent = cmp.Or(first, &piece), sent+int64(len(piece.Kvs))
 		chunk := &pb.RangeResponse{Kvs: piece.Kvs}
-		if !piece.More() { // as in etcd, these come last
-			chunk.Header, chunk.Count = first.Header, first.Count
+		if !piece.More() || sent == r.Limit { // as in etcd, these come last
+			chunk.Header, chunk.Count, chunk.More = first.Header, first.Count, piece.More()
 		}
 		if err := s.send(chunk); err != nil {
 			return err

@@ -56,8 +56,8 @@ type MemberStatus struct {
 	Alarms      []string // the cluster's active alarms, such as "NOSPACE"
 }
 
-// Status asks every member how it is, and waits 2 seconds at most. It fails
-// only if ctx has ended or the Store is closed.
+// Status asks every member how it is, and waits 2 seconds at most, or half the
+// time to ctx's deadline. It fails only if ctx has ended or the Store is closed.
 func (s *Store) Status(ctx context.Context) (Status, error) {
 	reports, err := s.cluster.Reports(ctx)
 	if err != nil {

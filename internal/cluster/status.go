@@ -5,6 +5,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
@@ -20,12 +21,17 @@ type Report struct {
 	Err       error // why Status is nil or Healthy is false
 }
 
-// Reports asks every member for its status, and waits silentAfter at most.
+// Reports asks every member for its status, and waits silentAfter at most, or
+// half the time to the deadline, so that one silent member does not fail it.
 func (c *Cluster) Reports(ctx context.Context) ([]Report, error) {
 	if c.ctx.Err() != nil {
 		return nil, fault.Closed()
 	}
-	limited, cancel := context.WithTimeout(ctx, silentAfter)
+	wait := silentAfter
+	if deadline, ok := ctx.Deadline(); ok {
+		wait = min(wait, time.Until(deadline)/2)
+	}
+	limited, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()
 	// Without a quorum nobody can sign in; each member's refusal then says so.
 	limited, _ = c.Authorize(limited)

@@ -18,10 +18,11 @@ import (
 )
 
 const (
-	firstPieceKeys = 100
-	maxPieceKeys   = 10_000
-	pieceBytes     = 2 << 20  // the target
-	maxPieceBytes  = 16 << 20 // a larger piece of several keys is asked for again, smaller
+	firstPieceKeys   = 100
+	maxFirstPageKeys = 1000
+	maxPieceKeys     = 10_000
+	pieceBytes       = 2 << 20  // the target
+	maxPieceBytes    = 16 << 20 // a larger piece of several keys is asked for again, smaller
 	// rereads bounds how often a read of the newest revision starts again
 	// because a compaction overtook it.
 	rereads = 3
@@ -143,6 +144,12 @@ func (s *Scanner) Pieces(ctx context.Context, q Query) iter.Seq2[Page, error] {
 		}
 		s.requests(ctx, rest, math.MaxInt64, size)(yield)
 	}
+}
+
+// PagePieces yields what Page returns for a limit above 0. One request is
+// tried first, so a page of ordinary size costs no more than from Page.
+func (s *Scanner) PagePieces(ctx context.Context, q Query, limit int64) iter.Seq2[Page, error] {
+	return s.requests(ctx, q, limit, sizer{keys: min(limit, maxFirstPageKeys), bytes: pieceBytes, cap: s.pieceLimit})
 }
 
 // requests yields the first limit keys of q, one request at a time.
