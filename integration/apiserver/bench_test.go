@@ -99,7 +99,11 @@ func updating(ctx context.Context, s storage.Interface, caller int) error {
 		}), nil)
 }
 
-func listing(ctx context.Context, s storage.Interface, _ int) error {
+func listing(ctx context.Context, s storage.Interface, caller int) error {
+	// At the same revision, modrev would remember the last list's page ends.
+	if err := updating(ctx, s, caller); err != nil {
+		return err
+	}
 	opts, listed := storage.ListOptions{Recursive: true, Predicate: storage.Everything}, 0
 	opts.Predicate.Limit = 500
 	for {

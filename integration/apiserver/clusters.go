@@ -29,15 +29,17 @@ type clusters struct{ all []cluster }
 
 type cluster struct {
 	*Backend
-	servers  []string // sorted
-	borrowed bool     // its Store is the caller's to close
+	servers  []string
+	borrowed bool // its Store is the caller's to close
 }
 
-func sorted(servers []string) []string { return slices.Sorted(slices.Values(servers)) }
+func sameServers(a, b []string) bool {
+	return slices.Equal(slices.Sorted(slices.Values(a)), slices.Sorted(slices.Values(b)))
+}
 
 func (c *clusters) find(servers []string) *Backend {
 	for _, known := range c.all {
-		if slices.Equal(known.servers, sorted(servers)) {
+		if sameServers(known.servers, servers) {
 			return known.Backend
 		}
 	}
@@ -49,7 +51,7 @@ func (c *clusters) add(ctx context.Context, cfg storagebackend.Config, s *store.
 	if c.find(cfg.Transport.ServerList) != nil {
 		return nil
 	}
-	added := cluster{servers: sorted(cfg.Transport.ServerList), borrowed: s != nil}
+	added := cluster{servers: cfg.Transport.ServerList, borrowed: s != nil}
 	if s == nil {
 		clientConfig, err := clientConfig(cfg.Transport)
 		if err != nil {

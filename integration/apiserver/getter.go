@@ -7,6 +7,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/registry/generic"
+	serverstorage "k8s.io/apiserver/pkg/server/storage"
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/apiserver/pkg/storage/cacher"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
@@ -20,7 +21,10 @@ type getter struct {
 	stock     generic.RESTOptionsGetter
 	clusters  *clusters
 	overrides map[schema.GroupResource][]string
-	cached    func(schema.GroupResource) bool
+	// factoryPlaces is set with the caller's own factory, which alone knows
+	// which resources must live together.
+	factoryPlaces bool
+	cached        func(schema.GroupResource) bool
 }
 
 func (g *getter) GetRESTOptions(resource schema.GroupResource, example runtime.Object) (generic.RESTOptions, error) {
@@ -28,7 +32,14 @@ func (g *getter) GetRESTOptions(resource schema.GroupResource, example runtime.O
 	if err != nil {
 		return opts, err
 	}
-	if servers, ok := g.overrides[resource]; ok {
+	servers := g.overrides[resource]
+	if servers == nil {
+		servers = g.overrides[schema.GroupResource{Group: resource.Group, Resource: serverstorage.AllResources}]
+	}
+	if servers != nil && !sameServers(servers, opts.StorageConfig.Transport.ServerList) {
+		if g.factoryPlaces {
+			return opts, fmt.Errorf("--etcd-servers-overrides puts %s on %q, and Options.StorageFactory does not", resource, servers)
+		}
 		opts.StorageConfig.Transport.ServerList = servers
 	}
 	backend := g.clusters.find(opts.StorageConfig.Transport.ServerList)

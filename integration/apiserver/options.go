@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/http"
 	"path"
+	"slices"
 	"sync"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -15,6 +16,7 @@ import (
 	"k8s.io/apiserver/pkg/server/healthz"
 	"k8s.io/apiserver/pkg/server/options"
 	"k8s.io/apiserver/pkg/server/options/encryptionconfig"
+	encryptionmetrics "k8s.io/apiserver/pkg/server/options/encryptionconfig/metrics"
 	serverstorage "k8s.io/apiserver/pkg/server/storage"
 	"k8s.io/apiserver/pkg/storage/etcd3/metrics"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
@@ -27,7 +29,8 @@ type Options struct {
 	// Etcd holds the server's --etcd-*, watch cache and encryption flags.
 	Etcd *options.EtcdOptions
 	// StorageFactory is what you would pass to Etcd.ApplyWithStorageFactoryTo.
-	// It may be nil.
+	// It may be nil. Its settings for a cluster outrank the flags, and it must
+	// itself place resources as --etcd-servers-overrides says.
 	StorageFactory serverstorage.StorageFactory
 	// Store, if not nil, takes the place of --etcd-servers. It stays yours to close.
 	Store *store.Store
@@ -61,7 +64,8 @@ func (o Options) applyTo(ctx context.Context, c *server.Config, opened *clusters
 	}
 	etcd.StorageConfig.StorageObjectCountTracker = cmp.Or(etcd.StorageConfig.StorageObjectCountTracker, c.StorageObjectCountTracker)
 	factory := cmp.Or[serverstorage.StorageFactory](o.StorageFactory, &options.SimpleStorageFactory{StorageConfig: etcd.StorageConfig})
-	if err := o.open(ctx, factory, opened); err != nil {
+	overrides, _ := options.ParseEtcdServersOverrides(etcd.EtcdServersOverrides) // newGetter has
+	if err := o.open(ctx, factory, overrides, opened); err != nil {
 		return err
 	}
 
@@ -81,7 +85,7 @@ func (o Options) applyTo(ctx context.Context, c *server.Config, opened *clusters
 	}
 	if !o.Etcd.SkipHealthEndpoints {
 		c.HealthzChecks, c.ReadyzChecks = append(c.HealthzChecks, kmsChecks...), append(c.ReadyzChecks, kmsChecks...)
-		addHealthChecks(c, etcd.StorageConfig, opened)
+		addHealthChecks(c, etcd.StorageConfig, overrides, opened)
 	}
 	metrics.SetStorageMonitorGetter(opened.monitors)
 	g.stock, c.RESTOptionsGetter = c.RESTOptionsGetter, g
@@ -108,10 +112,11 @@ func (o Options) newGetter(opened *clusters) (*getter, error) {
 	if err != nil {
 		return nil, fmt.Errorf("--watch-cache-sizes: %w", err)
 	}
-	g := &getter{clusters: opened, overrides: map[schema.GroupResource][]string{}, cached: func(r schema.GroupResource) bool {
+	g := &getter{clusters: opened, overrides: map[schema.GroupResource][]string{}, factoryPlaces: o.StorageFactory != nil}
+	g.cached = func(r schema.GroupResource) bool {
 		size, listed := sizes[r]
 		return etcd.EnableWatchCache && (!listed || size > 0)
-	}}
+	}
 	overrides, _ := options.ParseEtcdServersOverrides(etcd.EtcdServersOverrides) // Validate has
 	for _, override := range overrides {
 		if g.overrides[override.GroupResource] != nil {
@@ -122,19 +127,27 @@ func (o Options) newGetter(opened *clusters) (*getter, error) {
 	return g, nil
 }
 
-func (o Options) open(ctx context.Context, factory serverstorage.StorageFactory, opened *clusters) error {
-	if err := opened.add(ctx, o.Etcd.StorageConfig, o.Store, o.StoreOptions); err != nil {
+func (o Options) open(ctx context.Context, factory serverstorage.StorageFactory, overrides []options.EtcdServerOverride, opened *clusters) error {
+	configs := factory.Configs()
+	configOf := func(servers []string) storagebackend.Config {
+		for _, cfg := range configs {
+			if sameServers(cfg.Transport.ServerList, servers) {
+				return cfg
+			}
+		}
+		cfg := o.Etcd.StorageConfig
+		cfg.Transport.ServerList = servers
+		return cfg
+	}
+	if err := opened.add(ctx, configOf(o.Etcd.StorageConfig.Transport.ServerList), o.Store, o.StoreOptions); err != nil {
 		return fmt.Errorf("--etcd-servers: %w", err)
 	}
-	overrides, _ := options.ParseEtcdServersOverrides(o.Etcd.EtcdServersOverrides) // newGetter has
 	for _, override := range overrides {
-		cfg := o.Etcd.StorageConfig
-		cfg.Transport.ServerList = override.Servers
-		if err := opened.add(ctx, cfg, nil, o.StoreOptions); err != nil {
+		if err := opened.add(ctx, configOf(override.Servers), nil, o.StoreOptions); err != nil {
 			return fmt.Errorf("--etcd-servers-overrides for %s: %w", override.GroupResource, err)
 		}
 	}
-	for _, cfg := range factory.Configs() {
+	for _, cfg := range configs {
 		if err := opened.add(ctx, cfg, nil, o.StoreOptions); err != nil {
 			return fmt.Errorf("the storage factory's servers: %w", err)
 		}
@@ -152,23 +165,28 @@ func loadStaticEncryption(etcd options.EtcdOptions, c *server.Config) ([]healthz
 	if err != nil {
 		return nil, fmt.Errorf("--encryption-provider-config: %w", err)
 	}
+	encryptionmetrics.RecordEncryptionConfigLastConfigInfo(c.APIServerID, loaded.EncryptionFileContentHash)
 	c.ResourceTransformers = encryptionconfig.StaticTransformers(loaded.Transformers)
 	return loaded.HealthChecks, nil
 }
 
 // addHealthChecks uses the stock checks' names, which probes and alerts rely on.
-func addHealthChecks(c *server.Config, cfg storagebackend.Config, opened *clusters) {
+func addHealthChecks(c *server.Config, cfg storagebackend.Config, overrides []options.EtcdServerOverride, opened *clusters) {
 	key := path.Join("/", cfg.Prefix, "health")
-	for i, known := range opened.all {
-		live, ready := "etcd", "etcd-readiness"
-		if i > 0 {
-			live, ready = fmt.Sprint("etcd-override-", i-1), fmt.Sprint("etcd-override-readiness-", i-1)
-		}
+	add := func(b *Backend, live, ready string) {
 		c.AddHealthChecks(healthz.NamedGroupedCheck(live, "etcd", func(r *http.Request) error {
-			return known.check(r.Context(), key, cmp.Or(cfg.HealthcheckTimeout, storagebackend.DefaultHealthcheckTimeout))
+			return b.check(r.Context(), key, cmp.Or(cfg.HealthcheckTimeout, storagebackend.DefaultHealthcheckTimeout))
 		}))
 		c.AddReadyzChecks(healthz.NamedGroupedCheck(ready, "etcd-readiness", func(r *http.Request) error {
-			return known.check(r.Context(), key, cmp.Or(cfg.ReadycheckTimeout, storagebackend.DefaultReadinessTimeout))
+			return b.check(r.Context(), key, cmp.Or(cfg.ReadycheckTimeout, storagebackend.DefaultReadinessTimeout))
 		}))
+	}
+	add(opened.find(cfg.Transport.ServerList), "etcd", "etcd-readiness")
+	var numbered []*Backend
+	for _, override := range overrides {
+		if b := opened.find(override.Servers); !slices.Contains(numbered, b) {
+			add(b, fmt.Sprint("etcd-override-", len(numbered)), fmt.Sprint("etcd-override-readiness-", len(numbered)))
+			numbered = append(numbered, b)
+		}
 	}
 }
