@@ -55,7 +55,7 @@ func parseFlags(args []string, usage io.Writer) (o options, err error) {
 	secure := files.TrustedCAFile+files.CertFile+files.KeyFile != "" || files.InsecureSkipVerify
 	switch {
 	case flags.NArg() > 0:
-		return o, fmt.Errorf("unexpected argument %q", flags.Arg(0))
+		return o, fmt.Errorf("argument %d belongs to no flag", len(args)-flags.NArg()+1) // it may be a password
 	case o.rounds < 1 || o.roundTime <= 0:
 		return o, errors.New("-rounds and -round-time must be positive")
 	case o.members != 0 && o.members != 1 && o.members != 3:

@@ -16,6 +16,8 @@ import (
 	"slices"
 	"syscall"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
+
 	"github.com/modrev-kv/modrev/bench/internal/load"
 	"github.com/modrev-kv/modrev/internal/benchetcd"
 )
@@ -29,7 +31,7 @@ const (
 
 func main() {
 	benchetcd.BecomeEtcdIfChild()
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	err := run(ctx, os.Args[1:], os.Stdout, os.Stderr)
 	stop()
 	if err != nil && !errors.Is(err, flag.ErrHelp) {
@@ -51,22 +53,30 @@ func run(ctx context.Context, args []string, out, progress io.Writer) error {
 		return err
 	}
 	r := newReport()
-	for i, s := range scenarios {
-		fmt.Fprintf(progress, "[%d/%d] %s ", i+1, len(scenarios), s.Name())
-		result, err := o.measure(ctx, s, progress)
-		if err != nil {
-			fmt.Fprintln(progress)
-			return err
-		}
-		fmt.Fprintln(progress, "", result.ratio(load.Modrev, throughput))
-		r.Results = append(r.Results, result)
-	}
-	fmt.Fprint(out, r.table())
-	if err := r.save(o.out); err != nil {
+	if r.Results, err = o.measureAll(ctx, scenarios, progress); len(r.Results) == 0 {
 		return err
 	}
+	fmt.Fprint(out, r.table())
 	fmt.Fprintln(progress, "results are in", o.out)
-	return nil
+	return errors.Join(err, r.save(o.out))
+}
+
+// measureAll returns what had finished also when it fails.
+func (o options) measureAll(ctx context.Context, scenarios []load.Scenario, progress io.Writer) (results []result, _ error) {
+	for i, s := range scenarios {
+		fmt.Fprintf(progress, "[%d/%d] %s ", i+1, len(scenarios), s.Name())
+		switch result, err := o.measure(ctx, s, progress); {
+		case errors.Is(err, clientv3.ErrOldCluster):
+			fmt.Fprintln(progress, "skipped:", err)
+		case err != nil:
+			fmt.Fprintln(progress)
+			return results, err
+		default:
+			fmt.Fprintln(progress, "", result.ratio(load.Modrev, throughput))
+			results = append(results, result)
+		}
+	}
+	return results, nil
 }
 
 func (o options) scenarios() (chosen []load.Scenario) {

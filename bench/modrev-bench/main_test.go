@@ -91,3 +91,36 @@ func TestBadFlagsAreNamed(t *testing.T) {
 		require.ErrorContains(t, run(t.Context(), []string{flag}, io.Discard, io.Discard), cause)
 	}
 }
+
+func TestStrayArgumentIsNotEchoed(t *testing.T) {
+	err := run(t.Context(), []string{"-user", "root", "hunter2"}, io.Discard, io.Discard)
+	require.ErrorContains(t, err, "argument")
+	assert.NotContains(t, err.Error(), "hunter2")
+}
+
+func TestInterruptedRunCleansUpPastAFrozenLinkAndKeepsItsResults(t *testing.T) {
+	c, dir := etcdtest.New(t), t.TempDir()
+	link, err := c.Members()[0].NewLink()
+	require.NoError(t, err)
+	s, err := store.Open(t.Context(), c.Config())
+	require.NoError(t, err)
+	defer func() { _ = s.Close() }()
+
+	ctx, interrupt := context.WithCancel(t.Context())
+	defer interrupt()
+	go func() {
+		// Of the two scenarios, only the second attaches leases.
+		_, _ = s.WaitForPrefix(ctx, "/", func(kvs []*mvccpb.KeyValue) (bool, error) { return len(kvs) > 0 && kvs[0].Lease != 0, nil })
+		link.Freeze()
+		interrupt()
+	}()
+	err = run(ctx, []string{
+		"-endpoints", link.Endpoint() + "," + c.Config().Endpoints[0], "-out", dir, "-rounds=10", "-round-time=1ms", "-run", "^(update/callers=1/|ttl)",
+	}, io.Discard, io.Discard)
+	require.ErrorContains(t, err, "canceled")
+	assert.NotContains(t, err.Error(), "removing")
+	left, err := s.Count(t.Context(), "", store.CountOptions{})
+	require.NoError(t, err)
+	assert.Zero(t, left)
+	assert.FileExists(t, filepath.Join(dir, "results.json"))
+}

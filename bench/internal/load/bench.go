@@ -32,7 +32,7 @@ const (
 	Floor  Contender = "floor"
 )
 
-const cleanupTimeout = 30 * time.Second
+const cleanupTimeout, cleanupAttempts = 30 * time.Second, 5
 
 // Bench runs one scenario on one cluster, under a fresh prefix.
 type Bench struct {
@@ -134,32 +134,39 @@ func (b *Bench) Round(ctx context.Context, who Contender, ops int, around func(t
 // Close disconnects. With clean it first removes the prefix, whether or not
 // the context of the run has ended.
 func (b *Bench) Close(clean bool) (err error) {
-	if b.modrev.Store != nil {
-		err = b.modrev.Close()
+	if b.modrev.Store == nil {
+		return nil
 	}
 	if b.bare != nil {
-		err = errors.Join(err, b.bare.Close())
+		err = b.bare.Close()
 	}
-	if b.peer.Client == nil {
-		return err
+	if b.peer.Client != nil {
+		err = errors.Join(err, b.peer.Close())
 	}
 	if clean {
 		err = errors.Join(err, b.clean())
 	}
-	return errors.Join(err, b.peer.Close())
+	return errors.Join(err, b.modrev.Close())
 }
 
-// clean repeats until it finds nothing, since writes that were cancelled may
-// still be on their way.
+// clean goes through modrev, since a run is likely to be interrupted because
+// the peer hangs on a sick member. It repeats until it finds nothing, since
+// writes that were cancelled may still be on their way.
 func (b *Bench) clean() error {
+	client, err := b.modrev.Kubernetes()
+	if err != nil {
+		return err
+	}
+	defer func() { _ = client.Close() }()
 	ctx, cancel := context.WithTimeout(context.Background(), cleanupTimeout)
 	defer cancel()
-	for empty := 0; empty < 2; {
-		reply, err := b.peer.Delete(ctx, b.root, clientv3.WithPrefix())
+	for empty, failures := 0, 0; empty < 2; {
+		reply, err := client.Delete(ctx, b.root, clientv3.WithPrefix())
 		if err != nil {
-			return fmt.Errorf("removing %q: %w", b.root, err)
-		}
-		if empty++; reply.Deleted > 0 {
+			if failures++; failures == cleanupAttempts {
+				return fmt.Errorf("removing %q: %w", b.root, err)
+			}
+		} else if empty++; reply.Deleted > 0 {
 			empty = 0
 		}
 	}

@@ -233,11 +233,17 @@ func mix(ctx context.Context, r round) (work, error) {
 	}, err
 }
 
-// listing reads the scenario's keys, which stay from round to round.
+// listing reads the scenario's keys, which stay from round to round. It writes
+// before each list, since at the same revision modrev would remember the last
+// list's page ends.
 func listing(limit int64) workload {
-	return func(_ context.Context, r round) (work, error) {
+	return func(ctx context.Context, r round) (work, error) {
+		write, err := update(ctx, r)
 		return work{
-			do: func(ctx context.Context, _, _ int) error {
+			do: func(ctx context.Context, caller, i int) error {
+				if err := write.do(ctx, caller, i); err != nil {
+					return err
+				}
 				var last []byte
 				listed, sound := 0, true
 				err := r.client.list(ctx, r.listPrefix(), limit, func(kvs []*mvccpb.KeyValue) {
@@ -249,7 +255,7 @@ func listing(limit int64) workload {
 				})
 				return expect(sound && listed == r.scenario.Keys, err)
 			},
-			check: func(kvs []*mvccpb.KeyValue) bool { return len(kvs) == 0 },
-		}, nil
+			check: write.check,
+		}, err
 	}
 }
