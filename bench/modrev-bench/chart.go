@@ -4,11 +4,15 @@ import (
 	"errors"
 	"fmt"
 	"image/color"
+	"os"
 	"slices"
+	"strings"
 
 	"gonum.org/v1/plot"
 	"gonum.org/v1/plot/plotter"
 	"gonum.org/v1/plot/vg"
+	"gonum.org/v1/plot/vg/draw"
+	"gonum.org/v1/plot/vg/vgsvg"
 
 	"github.com/modrev-kv/modrev/bench/internal/load"
 )
@@ -20,6 +24,7 @@ type whiskers struct {
 }
 
 func (r report) saveChart(file string) error {
+	plot.DefaultFont.Variant, plotter.DefaultFont.Variant = "Mono", "Mono"
 	var (
 		names   []string
 		medians plotter.Values
@@ -50,11 +55,24 @@ func (r report) saveChart(file string) error {
 
 	p := plot.New()
 	p.Title.Text = "modrev's throughput as a multiple of etcd's kubernetes.Client"
-	p.X.Label.Text = "median and range of interleaved rounds; the dashed line is etcd's client"
+	p.X.Label.Text = "median and range of the rounds; dashed: etcd's client"
 	p.Add(bars, parity, spreads, labels)
 	p.NominalY(names...)
 	p.X.Min, p.X.Max = 0, most*1.1
-	return p.Save(640, vg.Length(80+19*len(names)), file)
+	return saveSVG(p, vg.Length(80+19*len(names)), file)
+}
+
+// saveSVG lets the viewer choose its monospace font. The layout assumes the
+// width of the text, and only those fonts are all equally wide.
+func saveSVG(p *plot.Plot, height vg.Length, file string) error {
+	canvas := vgsvg.New(720, height)
+	page := draw.New(canvas)
+	page.SetColor(color.White)
+	page.Fill(page.Path())
+	p.Draw(draw.Crop(page, 8, -8, 4, -8))
+	var svg strings.Builder
+	_, _ = canvas.WriteTo(&svg) // a Builder takes everything
+	return os.WriteFile(file, []byte(strings.ReplaceAll(svg.String(), "Liberation Mono", "monospace")), 0o600)
 }
 
 func label(s load.Scenario) string {
