@@ -104,9 +104,25 @@ func TestSharedWritesNeverSeeStaleState(t *testing.T) {
 	drop := txn.Request{Writes: []txn.Write{{Key: "doomed", Delete: true, ExpectedRevision: set(t, s, "doomed", "")}, {Key: "tomb"}}}
 	dropAgain := txn.Request{Writes: []txn.Write{drop.Writes[0], {Key: "second tomb"}}}
 
-	got := commitTogether(t, spy, s, left, right, create("same", 1), create("same", 1), drop, dropAgain)
-	for i := 0; i < len(got); i += 2 {
-		assert.NotEqual(t, got[i].Succeeded, got[i+1].Succeeded, "exactly one of pair %d wins", i/2)
+	// A batch for each pair: etcd refuses one that puts a key twice, which would
+	// send the others alone.
+	for i, pair := range [][]txn.Request{{left, right}, {create("same", 1), create("same", 1)}, {drop, dropAgain}} {
+		got := commitTogether(t, spy, s, pair...)
+		assert.NotEqual(t, got[0].Succeeded, got[1].Succeeded, "exactly one of pair %d wins", i)
+	}
+
+	// A write never shares a revision with one that it guards against, in either order.
+	for i, key := range numbered("guarded/", 2) {
+		pair := []txn.Request{create(key, 1), create(key+"/dependent", 1)}
+		pair[1].Guards = []txn.Guard{{Key: key}}
+		got := commitTogether(t, spy, s, pair[i], pair[1-i])
+		writer, dependent := got[i], got[1-i]
+		require.True(t, writer.Succeeded)
+		if dependent.Succeeded {
+			assert.Less(t, dependent.Revision, writer.Revision)
+		} else {
+			assert.ErrorIs(t, dependent.err, store.ErrGuardFailed)
+		}
 	}
 }
 
