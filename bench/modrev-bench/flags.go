@@ -33,7 +33,7 @@ func parseFlags(args []string, usage io.Writer) (o options, err error) {
 	flags.SetOutput(usage)
 	only := flags.String("run", "", "run only the scenarios that match this `regexp`")
 	flags.IntVar(&o.members, "members", 0, "run only the scenarios for 1 member, or for 3")
-	flags.BoolVar(&o.long, "long", false, "add the large lists, which take about 6 minutes")
+	flags.BoolVar(&o.long, "long", false, "add the large lists, which take about 5 minutes")
 	flags.IntVar(&o.rounds, "rounds", 5, "interleaved rounds of each scenario")
 	flags.DurationVar(&o.roundTime, "round-time", 500*time.Millisecond, "how long each contender's part of a round should take")
 	flags.StringVar(&o.out, "out", "modrev-bench-results", "`directory` for results.json, results.txt (for benchstat) and chart.svg")
