@@ -63,6 +63,9 @@ func TestMetricsTellWhatHappenedAndHoldNoKey(t *testing.T) {
 	reader := sdkmetric.NewManualReader()
 	spy, cfg := spyOn(c.Config())
 	s := open(t, cfg, store.WithMeterProvider(sdkmetric.NewMeterProvider(sdkmetric.WithReader(reader))))
+	assert.Subset(t, collect(t, reader), map[string]int64{
+		"modrev.write.unknown_outcomes{}": 0, "modrev.lease.losses{}": 0,
+	}, "counters start at zero")
 	const key = "/private"
 	w := watchInBackground(t, s, key, store.WatchOptions{})
 	revision := set(t, s, key, "v")

@@ -53,6 +53,8 @@ func New(provider metric.MeterProvider) *Metrics {
 	m := &Metrics{meter: provider.Meter("github.com/modrev-kv/modrev")}
 	for event, c := range counters {
 		m.counters[event], _ = m.meter.Int64Counter(c.name, metric.WithDescription(c.description))
+		// An alert on an increase would miss the first event of a series that starts at 1.
+		m.counters[event].Add(context.Background(), 0)
 	}
 	m.duration, _ = m.meter.Float64Histogram("modrev.operation.duration", metric.WithUnit("s"),
 		metric.WithDescription("Time that a call took, retries included."),
