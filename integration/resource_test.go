@@ -213,6 +213,8 @@ func TestPatchesAreAtomicAndBounded(t *testing.T) {
 		`[{"op":"add","path":"/Items","value":"hunter2"}]`:  store.ErrInvalid,
 		`[{"op":"remove","path":"x/Items"}]`:                store.ErrInvalid,
 		`[{"op":"replace","path":"","value":null}]`:         store.ErrInvalid,
+		`[{"op":"replace","path":"","value":"hunter2"}]`:    store.ErrInvalid,
+		`[{"op":"add","path":"","value":"hunter2"}]`:        store.ErrInvalid,
 		`hunter2`: store.ErrInvalid,
 		operations(1001, `{"op":"add","path":"/n","value":1}`):            store.ErrTooLarge,
 		operations(40, `{"op":"copy","from":"/Items","path":"/Items/-"}`): store.ErrTooLarge,
@@ -221,8 +223,9 @@ func TestPatchesAreAtomicAndBounded(t *testing.T) {
 	} {
 		_, err := lists[0].JSONPatch(t.Context(), web, []byte(patch), plainly)
 		require.ErrorIs(t, err, class, "%.60s", patch)
-		assert.NotContains(t, err.Error(), "hunter2")
+		assert.NotRegexp(t, "hunter2|%!", err.Error())
 	}
+	require.NoError(t, second(lists[0].JSONPatch(t.Context(), web, []byte(`[{"op":"replace","path":"","value":{}}]`), resource.WriteOptions{DryRun: true})))
 	after, err := lists[0].MergePatch(t.Context(), web, []byte(`{"absent":null}`), plainly)
 	require.NoError(t, err)
 	assert.Equal(t, before, after)

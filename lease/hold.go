@@ -37,8 +37,8 @@ type Hold struct {
 }
 
 // Acquire waits until the lease is free, begins a tenure and keeps it. ctx
-// bounds only the wait. Acquire never adopts a tenure because it has the same
-// holder: a restarted process waits for its former self.
+// bounds only the wait, which outlasts any outage. Acquire never adopts a tenure
+// because it has the same holder: a restarted process waits for its former self.
 func (r *Registry) Acquire(ctx context.Context, name, holder string, d time.Duration) (*Hold, error) {
 	for backoff := (retry.Backoff{}); ; {
 		t, seenAt, err := r.create(ctx, name, holder, d)

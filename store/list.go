@@ -53,7 +53,7 @@ func (s *Store) List(ctx context.Context, prefix string, opts ListOptions) (List
 }
 
 // Pages yields every page under prefix, all at one revision, and at least one.
-// An error is the last item. With no Limit, pages hold about 2 MiB.
+// An error is the last item. With no Limit, pages grow to about 2 MiB.
 func (s *Store) Pages(ctx context.Context, prefix string, opts ListOptions) iter.Seq2[ListResponse, error] {
 	return func(yield func(ListResponse, error) bool) {
 		opts := opts

@@ -33,7 +33,8 @@ func set(change func(*settings)) Option {
 //
 // Do not use it for keys that a Kubernetes API server watches, or with any
 // other watcher that may resume between two events of a revision: it would lose
-// events. It needs etcd 3.5.33, 3.6.14 or 3.7.1, and Open refuses older ones.
+// events. It needs etcd 3.5.33, 3.6.14 or 3.7.1. Open refuses an older member if
+// that tells its version in time, and checks none with WithLazyConnect.
 func WithSharedRevisions() Option {
 	return set(func(s *settings) { s.sharedRevisions = true })
 }

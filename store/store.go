@@ -15,7 +15,7 @@
 //
 // Calls retry what is safe to retry until their context ends, or for 30 seconds
 // if it has no deadline. Watches and waits, once they have made their first
-// read, go on until their context ends.
+// read, go on until their context ends, and so does a lease's Acquire.
 package store
 
 import (

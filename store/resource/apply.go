@@ -27,9 +27,9 @@ type ApplyOptions struct {
 //
 // It creates an absent object, and removes the fields that the manager has
 // dropped and nobody else owns. It fails with an *ApplyConflictError rather
-// than change another manager's field. If it changes nothing, it writes
-// nothing. Owners are stored in the object's metadata.managedFields. The
-// limits are those of MergePatch.
+// than change another manager's field. If it changes nothing and has no TTL,
+// it writes nothing. Owners are stored in the object's metadata.managedFields.
+// The limits are those of MergePatch.
 func (c *Collection[T]) Apply(ctx context.Context, ref Ref, configuration []byte, opts ApplyOptions) (Object[T], error) {
 	refusal := checkInput("configuration", configuration)
 	if opts.Manager == "" || !utf8.ValidString(opts.Manager) {

@@ -71,6 +71,9 @@ func (c *Collection[T]) JSONPatch(ctx context.Context, ref Ref, patch []byte, op
 		if slices.ContainsFunc(operations, hasBadPointer) {
 			return nil, invalid("a path in the patch does not start with a slash, or has an empty segment")
 		}
+		if slices.ContainsFunc(operations, replacesRootWithNonObject) {
+			return nil, invalid("the patch replaces the object with something that is not one")
+		}
 		patched, err := operations.ApplyWithOptions(stored, &jsonpatch.ApplyOptions{AccumulatedCopySizeLimit: maxCopiedBytes})
 		class := store.ErrInvalid
 		if _, grew := errors.AsType[*jsonpatch.AccumulatedCopySizeError](err); grew {
@@ -90,6 +93,15 @@ func hasBadPointer(operation jsonpatch.Operation) bool {
 		return err == nil && pointer != "" && (pointer[0] != '/' || strings.Contains(pointer+"/", "//"))
 	}
 	return isBad(operation.Path()) || isBad(operation.From())
+}
+
+func replacesRootWithNonObject(operation jsonpatch.Operation) bool {
+	if path, _ := operation.Path(); path != "" || operation.Kind() != "add" && operation.Kind() != "replace" {
+		return false
+	}
+	value, _ := operation.ValueInterface()
+	_, isObject := value.(document)
+	return !isObject
 }
 
 func (c *Collection[T]) patch(ctx context.Context, ref Ref, patch []byte, opts WriteOptions, apply func(stored []byte) ([]byte, error)) (Object[T], error) {
