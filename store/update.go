@@ -62,27 +62,22 @@ func (s *Store) update(ctx context.Context, key string, change func(*mvccpb.KeyV
 	if err := checkKey(key); err != nil {
 		return UpdateResponse{}, err
 	}
-	queued := time.Now()
+	patience := retry.Start()
 	turn, err := s.turns.await(ctx, s.ctx.Done(), key)
 	if err != nil {
 		return UpdateResponse{}, err
 	}
 	defer s.turns.pass(key, turn)
 	// Otherwise each caller in the queue would spend its own patience in turn.
-	if _, bounded := ctx.Deadline(); turn.outage && !bounded && time.Since(queued) >= retry.Patience {
+	if turn.outage && patience.Exhausted(ctx) {
 		return UpdateResponse{}, fault.Unavailable("gave up after " + retry.Patience.String() + " behind updates that failed")
 	}
 
 	u := updater{store: s, key: key, change: change, guards: guards}
 	if turn.last != nil {
 		u.current, u.guessed, turn.last = *turn.last, true, nil
-	} else {
-		err = u.read(ctx)
 	}
-	changed := false
-	if err == nil {
-		changed, err = u.run(ctx)
-	}
+	changed, err := u.run(ctx)
 	if turn.outage = errors.Is(err, ErrUnavailable); err != nil {
 		return UpdateResponse{}, err
 	}
@@ -107,6 +102,11 @@ func (u *updater) read(ctx context.Context) (err error) {
 }
 
 func (u *updater) run(ctx context.Context) (changed bool, _ error) {
+	if !u.guessed {
+		if err := u.read(ctx); err != nil {
+			return false, err
+		}
+	}
 	var backoff retry.Backoff
 	for conflicts := 0; ; {
 		before := u.current.KV

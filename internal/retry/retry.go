@@ -36,10 +36,16 @@ type Backoff struct {
 // a deadline.
 func Start() Backoff { return Backoff{began: time.Now()} }
 
+// Exhausted reports whether a call under ctx has used up its Patience.
+func (b *Backoff) Exhausted(ctx context.Context) bool {
+	_, bounded := ctx.Deadline()
+	return !bounded && !b.began.IsZero() && time.Since(b.began) >= Patience
+}
+
 // Wait pauses, with jitter, after the failure last. If the call must end
 // instead, it returns an error that keeps last in its chain.
 func (b *Backoff) Wait(ctx context.Context, last error) error {
-	if _, bounded := ctx.Deadline(); !bounded && !b.began.IsZero() && time.Since(b.began) >= Patience {
+	if b.Exhausted(ctx) {
 		return fmt.Errorf("gave up after %v: %w", Patience, last)
 	}
 	longest := longestPause
