@@ -58,13 +58,13 @@ func (o Options) applyTo(ctx context.Context, c *server.Config, opened *clusters
 		return errors.New("Options.Etcd and the server's Config must not be nil")
 	}
 	etcd := *o.Etcd
-	g, err := o.newGetter(opened)
+	overrides, _ := options.ParseEtcdServersOverrides(etcd.EtcdServersOverrides) // newGetter reports a bad one
+	g, err := o.newGetter(overrides, opened)
 	if err != nil {
 		return err
 	}
 	etcd.StorageConfig.StorageObjectCountTracker = cmp.Or(etcd.StorageConfig.StorageObjectCountTracker, c.StorageObjectCountTracker)
 	factory := cmp.Or[serverstorage.StorageFactory](o.StorageFactory, &options.SimpleStorageFactory{StorageConfig: etcd.StorageConfig})
-	overrides, _ := options.ParseEtcdServersOverrides(etcd.EtcdServersOverrides) // newGetter has
 	if err := o.open(ctx, factory, overrides, opened); err != nil {
 		return err
 	}
@@ -93,7 +93,7 @@ func (o Options) applyTo(ctx context.Context, c *server.Config, opened *clusters
 }
 
 // newGetter checks the flags.
-func (o Options) newGetter(opened *clusters) (*getter, error) {
+func (o Options) newGetter(overrides []options.EtcdServerOverride, opened *clusters) (*getter, error) {
 	etcd := *o.Etcd
 	t := &etcd.StorageConfig.Transport
 	if o.Store != nil {
@@ -117,7 +117,6 @@ func (o Options) newGetter(opened *clusters) (*getter, error) {
 		size, listed := sizes[r]
 		return etcd.EnableWatchCache && (!listed || size > 0)
 	}
-	overrides, _ := options.ParseEtcdServersOverrides(etcd.EtcdServersOverrides) // Validate has
 	for _, override := range overrides {
 		if g.overrides[override.GroupResource] != nil {
 			return nil, fmt.Errorf("--etcd-servers-overrides names %s twice", override.GroupResource)
