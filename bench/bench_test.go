@@ -17,7 +17,7 @@ func TestMain(m *testing.M) {
 
 func startEtcd(b *testing.B, members int) clientv3.Config {
 	b.Helper()
-	etcd, err := benchetcd.Start(b.Context(), "", members)
+	etcd, err := benchetcd.Start(b.Context(), "", members, 0)
 	require.NoError(b, err)
 	b.Cleanup(etcd.Close)
 	return etcd.Config
@@ -27,7 +27,7 @@ func startEtcd(b *testing.B, members int) clientv3.Config {
 // suits a profiler. For ratios use the command, which interleaves the clients.
 func BenchmarkStore(b *testing.B) {
 	for _, s := range load.Scenarios() {
-		if s.Long {
+		if s.Long || s.RoundTrip > 0 {
 			continue
 		}
 		b.Run(s.Name(), func(b *testing.B) {

@@ -72,6 +72,9 @@ func injectFaults(t *testing.T, c *etcdtest.Cluster, random *rand.Rand) {
 		func(victim, _ *etcdtest.Member) { victim.Isolate(); outage() },
 		func(victim, _ *etcdtest.Member) { victim.Link().Freeze(); outage() },
 		func(victim, _ *etcdtest.Member) { victim.Link().Cut(); outage() },
+		func(victim, _ *etcdtest.Member) { victim.Link().SetLatency(600 * time.Millisecond); outage() },
+		func(victim, _ *etcdtest.Member) { victim.Link().SetBandwidth(50_000); outage() },
+		func(_, _ *etcdtest.Member) { eachLink(c, (*etcdtest.Link).Freeze); outage() },
 		func(victim, _ *etcdtest.Member) { require.NoError(t, c.MoveLeader(ctx, victim)) },
 		func(_, _ *etcdtest.Member) {
 			for range 8 {
@@ -101,6 +104,8 @@ func injectFaults(t *testing.T, c *etcdtest.Cluster, random *rand.Rand) {
 		for _, m := range c.Members() {
 			m.Heal()
 			m.Link().Heal()
+			m.Link().SetLatency(0)
+			m.Link().SetBandwidth(0)
 			require.NoError(t, m.Restart())
 		}
 		lasting(ctx, 300*time.Millisecond)

@@ -75,11 +75,15 @@ func TestGetManyReadsOneRevisionInInputOrder(t *testing.T) {
 	assert.Positive(t, none.Revision)
 }
 
+func getting(s *store.Store, key string) func(context.Context) error {
+	return func(ctx context.Context) error { return second(s.Get(ctx, key, store.GetOptions{})) }
+}
+
 // getTogether makes the Gets of keys wait for the same request, and returns
 // their errors. It checks that each that succeeds gets its own key.
 func getTogether(t *testing.T, spy *spy, s *store.Store, keys []string) []error {
 	t.Helper()
-	resume := spy.jam(t, func(int) { _, _ = s.Get(t.Context(), keys[0], store.GetOptions{}) })
+	resume := spy.stall(t, getting(s, keys[0]))
 	var results []<-chan error
 	for _, key := range keys {
 		results = append(results, queue(t.Context(), t, func(ctx context.Context) error {
@@ -120,7 +124,7 @@ func TestGetNeverJoinsAnEarlierRequest(t *testing.T) {
 	set(t, writer, "k", "old")
 	spy, cfg := spyOn(c.Config())
 	s := open(t, cfg)
-	resume := spy.jam(t, func(int) { _, _ = s.Get(t.Context(), "k", store.GetOptions{}) })
+	resume := spy.stall(t, getting(s, "k"))
 	set(t, writer, "k", "new")
 
 	var response store.GetResponse
@@ -207,6 +211,6 @@ func TestStuckGetsDoNotBlockTheRest(t *testing.T) {
 	for range 2 {
 		background(func() error { return second(s.Get(t.Context(), "k", store.GetOptions{})) })
 	}
-	eventually(t, "both lanes are stuck", func() bool { return stuck.Load() == 2 })
+	eventually(t, "both are stuck", func() bool { return stuck.Load() == 2 })
 	require.NoError(t, second(s.Get(within(t, 10*time.Second), "k", store.GetOptions{})))
 }

@@ -3,6 +3,7 @@ package integration
 import (
 	"context"
 	"fmt"
+	"io"
 	"math/rand/v2"
 	"strings"
 	"testing"
@@ -189,4 +190,64 @@ func TestLimitedStreamComesInBoundedChunks(t *testing.T) {
 		assert.Equal(t, len(got) == 50, chunk.More && chunk.Count == 60 && chunk.Header != nil, "only the last chunk has these")
 	}
 	assert.Equal(t, keys[:50], got)
+}
+
+func TestClosingTheClientEndsItsReads(t *testing.T) {
+	c, s := start(t)
+	client := kubernetesClient(t, s)
+	c.Members()[0].Link().Freeze()
+	var reads []<-chan error
+	for _, read := range []func(context.Context) error{
+		func(ctx context.Context) error {
+			return second(client.Kubernetes.Get(ctx, "k", kubernetes.GetOptions{}))
+		},
+		func(ctx context.Context) error {
+			return second(client.Kubernetes.List(ctx, "k", kubernetes.ListOptions{}))
+		},
+		func(ctx context.Context) error {
+			return second(client.Kubernetes.Count(ctx, "k", kubernetes.CountOptions{}))
+		},
+		func(ctx context.Context) error { return second(client.Status(ctx, client.Endpoints()[0])) },
+		func(ctx context.Context) error {
+			stream, err := client.GetStream(ctx, "k", clientv3.WithPrefix())
+			if err == nil {
+				_, err = clientv3.GetStreamToGetResponse(stream)
+			}
+			return err
+		},
+	} {
+		reads = append(reads, queue(within(t, 2*patience), t, read))
+	}
+	require.NoError(t, client.Close())
+	for _, read := range reads {
+		require.ErrorContains(t, receive(t, read), "connection is closing")
+	}
+}
+
+func TestKubernetesClientWithoutAQuorum(t *testing.T) {
+	t.Parallel()
+	c, s := startThree(t)
+	client := kubernetesClient(t, s)
+	set(t, s, "k", "v")
+	c.Members()[1].Stop()
+	c.Members()[2].Stop()
+	eventually(t, "the leader has stepped down", func() bool {
+		status, _ := s.Status(t.Context())
+		return status.Members[0].Role == store.RoleFollower
+	})
+	ctx := within(t, patience)
+	_, err := client.Kubernetes.Get(clientv3.WithRequireLeader(ctx), "k", kubernetes.GetOptions{})
+	require.Equal(t, rpctypes.ErrNoLeader, err)
+	require.Equal(t, rpctypes.ErrNoLeader, second(client.Put(clientv3.WithRequireLeader(ctx), "k", "")))
+	response := receive(t, client.Watch(clientv3.WithRequireLeader(ctx), "k"))
+	require.Equal(t, rpctypes.ErrNoLeader, response.Err())
+
+	stale, err := client.KV.Get(ctx, "k", clientv3.WithSerializable())
+	require.NoError(t, err)
+	assert.Len(t, stale.Kvs, 1)
+	snapshot, err := client.SnapshotWithVersion(ctx)
+	require.NoError(t, err)
+	size, err := io.Copy(io.Discard, snapshot.Snapshot)
+	require.NoError(t, err)
+	assert.Positive(t, size)
 }

@@ -2,8 +2,10 @@ package integration
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"fmt"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -247,8 +249,8 @@ func (s *spy) count(method string) int { return s.read(func() int { return s.cal
 func (s *spy) keysCounted() int        { return s.read(func() int { return int(s.counted) }) }
 func (s *spy) largestTxn() int         { return s.read(func() int { return s.largest }) }
 
-// jam occupies both of a Store's lanes with calls whose replies are held up,
-// so that the calls which follow must queue. resume lets all go on.
+// jam holds up the replies to two calls, and to any that follow. resume lets
+// all go on.
 func (s *spy) jam(t *testing.T, call func(i int)) (resume func()) {
 	t.Helper()
 	paused := make(chan struct{})
@@ -267,7 +269,30 @@ func (s *spy) jam(t *testing.T, call func(i int)) (resume func()) {
 		calls.Wait()
 	})
 	t.Cleanup(resume)
-	eventually(t, "both lanes are busy", func() bool { return s.read(func() int { return s.held }) == 2 })
+	eventually(t, "both calls are held", func() bool { return s.read(func() int { return s.held }) == 2 })
+	return resume
+}
+
+// stall jams a Store with call until it takes etcd for stalled, so that the
+// calls which follow wait together in its queue.
+func (s *spy) stall(t *testing.T, call func(context.Context) error) (resume func()) {
+	t.Helper()
+	resume = s.jam(t, func(int) { _ = call(t.Context()) })
+	eventually(t, "a call stays in the queue", func() bool {
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		queued := make(chan bool, 1)
+		note := sync.OnceFunc(func() { queued <- strings.Contains(string(debug.Stack()), "internal/batch") })
+		held := s.read(func() int { return s.held })
+		result := background(func() error { return call(waiting{ctx, note}) })
+		if !receive(t, queued) {
+			eventually(t, "that call is held too", func() bool { return s.read(func() int { return s.held }) > held })
+			<-within(t, 20*time.Millisecond).Done()
+			return false
+		}
+		cancel()
+		return errors.Is(receive(t, result), context.Canceled)
+	})
 	return resume
 }
 

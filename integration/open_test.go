@@ -5,7 +5,6 @@ import (
 	"crypto/x509"
 	"fmt"
 	"net"
-	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -137,9 +136,7 @@ func TestClosedStoreRefusesEverything(t *testing.T) {
 func second[T any](_ T, err error) error { return err }
 
 func TestExpiredTokenIsRenewed(t *testing.T) {
-	secret := filepath.Join(t.TempDir(), "secret")
-	require.NoError(t, os.WriteFile(secret, []byte("0123456789abcdef0123456789abcdef"), 0o600))
-	c, s := start(t, etcdtest.WithAuth(), etcdtest.WithFlags("--auth-token=jwt,sign-method=HS256,ttl=2s,priv-key="+secret))
+	c, s := start(t, etcdtest.WithAuth(), shortJWT(t))
 	after := set(t, s, "k", "1")
 	root := etcdClient(t, c.Config())
 	// A token that is made after the Store's expires after it.

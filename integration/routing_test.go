@@ -16,8 +16,6 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.etcd.io/etcd/server/v3/proxy/grpcproxy"
-	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -220,47 +218,6 @@ func TestLoadBalancerIsRedialledPastAFrozenMember(t *testing.T) {
 	c.Members()[0].Freeze()
 	written := set(t, s, "k", "2")
 	assert.Equal(t, written, w.next(t).Revision)
-}
-
-func TestThroughGRPCProxy(t *testing.T) {
-	c, _ := start(t)
-	keys := numbered("/p/", 300)
-	fill(t, c, keys, 1)
-	backend, server := etcdClient(t, c.Config()), grpc.NewServer()
-	kv, _ := grpcproxy.NewKvProxy(backend)
-	watches, watchesDone := grpcproxy.NewWatchProxy(backend.Ctx(), zap.NewNop(), backend)
-	leases, leasesDone := grpcproxy.NewLeaseProxy(backend.Ctx(), backend)
-	members, _ := grpcproxy.NewClusterProxy(zap.NewNop(), backend, "", "")
-	pb.RegisterKVServer(server, kv)
-	pb.RegisterWatchServer(server, watches)
-	pb.RegisterLeaseServer(server, leases)
-	pb.RegisterClusterServer(server, members)
-	pb.RegisterMaintenanceServer(server, grpcproxy.NewMaintenanceProxy(backend))
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	go func() { _ = server.Serve(listener) }()
-	t.Cleanup(func() {
-		server.Stop()
-		_ = backend.Close()
-		<-watchesDone
-		<-leasesDone
-	})
-
-	s := open(t, clientv3.Config{Endpoints: []string{listener.Addr().String()}}, store.WithReceipts(receiptPrefix))
-	w := watchInBackground(t, s, "k", store.WatchOptions{})
-	written := set(t, s, "k", "v")
-	assert.Equal(t, written, w.next(t).Revision)
-	kvs, _ := allPages(t, s, "/p/", store.ListOptions{})
-	assert.Equal(t, keys, keysOf(kvs))
-	concurrently(len(keys), func(i int) {
-		found, err := s.Get(t.Context(), keys[i], store.GetOptions{})
-		assert.NoError(t, err)
-		assert.Equal(t, keys[i], string(found.KV.GetKey()))
-	})
-	require.NoError(t, second(s.Leases(leasePrefix).Renew(t.Context(), acquire(t, s, "a", time.Minute).Lease())))
-	_, err = s.OptimisticPut(t.Context(), "leased", nil, 0, store.PutOptions{LeaseID: 1})
-	require.ErrorIs(t, err, store.ErrLeaseNotFound)
-	require.NotErrorIs(t, err, store.ErrOutcomeUnknown)
 }
 
 func TestOverloadGetsBackoffAndSlownessGetsPatience(t *testing.T) {

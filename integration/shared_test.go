@@ -23,8 +23,8 @@ type outcome struct {
 
 func jamWrites(t *testing.T, spy *spy, s *store.Store) (resume func()) {
 	t.Helper()
-	return spy.jam(t, func(i int) {
-		_, _ = s.OptimisticPut(t.Context(), numbered("/app/jam/", 2)[i], nil, 1, store.PutOptions{})
+	return spy.stall(t, func(ctx context.Context) error {
+		return second(s.OptimisticPut(ctx, "/app/jam", nil, 1, store.PutOptions{}))
 	})
 }
 

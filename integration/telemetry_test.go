@@ -18,6 +18,7 @@ import (
 	sdkmetric "go.opentelemetry.io/otel/sdk/metric"
 	"go.opentelemetry.io/otel/sdk/metric/metricdata"
 	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/stats"
 
@@ -74,6 +75,9 @@ func TestMetricsTellWhatHappenedAndHoldNoKey(t *testing.T) {
 	c.Members()[0].Link().DropReply()
 	require.Error(t, second(s.OptimisticPut(t.Context(), key, nil, revision, store.PutOptions{})))
 	w.next(t)
+	c.Members()[0].Link().Cut()
+	c.Members()[0].Link().Heal()
+	eventually(t, "the watch resumes", func() bool { return collect(t, reader)["modrev.watch.restarts{}"] > 0 })
 	getTogether(t, spy, s, []string{key, key, key})
 	hold := acquire(t, s, "a", time.Hour)
 	assert.EqualValues(t, 1, collect(t, reader)["modrev.lease.holds{}"])
@@ -139,6 +143,29 @@ func TestLoggerReportsChangesOfState(t *testing.T) {
 	assert.NotContains(t, log.text(), "hunter2")
 }
 
+// stuckWriter blocks until the test ends.
+type stuckWriter struct {
+	t       *testing.T
+	entered func()
+}
+
+func (w stuckWriter) Write(p []byte) (int, error) {
+	w.entered()
+	<-w.t.Context().Done()
+	return len(p), nil
+}
+
+func TestBlockedLoggerDelaysNoCall(t *testing.T) {
+	c, _ := start(t)
+	entered := make(chan struct{})
+	s := open(t, c.Config(), store.WithLogger(slog.New(slog.NewTextHandler(stuckWriter{t, sync.OnceFunc(func() { close(entered) })}, nil))))
+	c.Members()[0].Link().Cut()
+	require.ErrorIs(t, receive(t, background(func() error { return getting(s, "k")(within(t, time.Second)) })), context.DeadlineExceeded)
+	receive(t, entered)
+	c.Members()[0].Link().Heal()
+	assert.Positive(t, set(t, s, "k", "v"))
+}
+
 // sentTraces notes the traceparent header of each call as it is sent.
 type sentTraces struct {
 	stats.Handler
@@ -163,7 +190,7 @@ func TestTraceContextReachesEtcd(t *testing.T) {
 	defer span.End()
 	read := func(ctx context.Context) error { return second(s.Get(ctx, "k", store.GetOptions{})) }
 
-	resume := spy.jam(t, func(int) { _ = read(traced) })
+	resume := spy.stall(t, func(ctx context.Context) error { return read(trace.ContextWithSpan(ctx, span)) })
 	first, other := queue(t.Context(), t, read), queue(traced, t, read)
 	resume()
 	require.NoError(t, receive(t, first))

@@ -5,10 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"iter"
-	"net"
 	"os"
 	"slices"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -17,7 +15,6 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/goleak"
-	"google.golang.org/grpc"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/store"
@@ -189,26 +186,10 @@ func TestHugeRevisionArrivesWhole(t *testing.T) {
 	assert.Len(t, events[39].PrevKv.Value, 256<<10)
 }
 
-type countingConn struct {
-	net.Conn
-	received *atomic.Int64
-}
-
-func (c countingConn) Read(b []byte) (int, error) {
-	n, err := c.Conn.Read(b)
-	c.received.Add(int64(n))
-	return n, err
-}
-
 func TestUnreadWatchIsBoundedAndDelaysNoOther(t *testing.T) {
 	c, _ := start(t)
 	// The heap holds the embedded server too, so count what the client takes in.
-	var received atomic.Int64
-	cfg := c.Config()
-	cfg.DialOptions = []grpc.DialOption{grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
-		conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
-		return countingConn{conn, &received}, err
-	})}
+	cfg, received := countBytes(c)
 	s := open(t, cfg)
 	unread := watchInBackground(t, s, "/big/", store.WatchOptions{})
 	other := watchInBackground(t, s, "/small", store.WatchOptions{})
@@ -219,7 +200,7 @@ func TestUnreadWatchIsBoundedAndDelaysNoOther(t *testing.T) {
 	fill(t, c, keys, 1<<20)
 	written := set(t, s, "/small", "v")
 	assert.Equal(t, written, other.next(t).Revision)
-	assert.Less(t, received.Load(), int64(16<<20))
+	assert.Less(t, received[0].Load(), int64(16<<20))
 	for _, key := range keys {
 		require.Equal(t, key, string(unread.next(t).Events[0].Kv.Key))
 	}

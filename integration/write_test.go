@@ -146,6 +146,20 @@ func TestSizeLimitsAtEitherEnd(t *testing.T) {
 	assert.Equal(t, 100, count(t, s, "k"))
 }
 
+func TestOversizedReplyToAHugeCommitIsUnknown(t *testing.T) {
+	c, _ := start(t, etcdtest.WithFlags("--max-txn-ops=100000", "--max-request-bytes=10000000"))
+	cfg := c.Config()
+	cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = 10<<20, 512<<10
+	var request txn.Request
+	for _, key := range numbered("k", 66_000) {
+		request.Writes = append(request.Writes, txn.Write{Key: key})
+	}
+	s := open(t, cfg)
+	_, err := s.Commit(within(t, patience), request)
+	require.ErrorIs(t, err, store.ErrOutcomeUnknown)
+	eventually(t, "it is applied", func() bool { return count(t, s, "k") == len(request.Writes) })
+}
+
 func TestDroppedReply(t *testing.T) {
 	withAndWithoutReceipts(t, func(t *testing.T, receipts bool, opt store.Option) {
 		c, other := start(t)

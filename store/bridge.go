@@ -51,11 +51,9 @@ func (b *bridge) invoke(ctx context.Context, method string, request, reply any, 
 		return errClientClosed
 	}
 	if b.direct(cc) {
-		ctx, err := b.store.cluster.Authorize(ctx)
-		if err != nil {
-			return fault.Original(err)
-		}
-		return next(ctx, method, request, reply, cc, opts...)
+		return whileOpen(ctx, b.client.Ctx(), func(ctx context.Context) error {
+			return b.store.cluster.Direct(ctx, func(ctx context.Context) error { return next(ctx, method, request, reply, cc, opts...) })
+		})
 	}
 	return whileOpen(ctx, b.client.Ctx(), func(ctx context.Context) error {
 		return b.store.retrying.Invoke(ctx, method, request, reply)
@@ -68,40 +66,63 @@ func whileOpen(ctx, client context.Context, call func(context.Context) error) er
 	bound, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(client, cancel)()
-	err := fault.Original(call(bound))
+	return asGRPC(ctx, call(bound))
+}
+
+// asGRPC returns what gRPC would have told a caller under ctx in place of err.
+func asGRPC(ctx context.Context, err error) error {
+	err = fault.Original(err)
 	if errors.Is(err, context.Canceled) && ctx.Err() == nil {
 		return errClientClosed
 	}
 	return err
 }
 
-func (b *bridge) newStream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, next grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	switch {
-	case b.client.Ctx().Err() != nil:
+func (b *bridge) newStream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, next grpc.Streamer, opts ...grpc.CallOption) (stream grpc.ClientStream, err error) {
+	if b.client.Ctx().Err() != nil {
 		return nil, errClientClosed
-	case b.direct(cc):
-		ctx, err := b.store.cluster.Authorize(ctx)
-		if err != nil {
-			return nil, fault.Original(err)
-		}
-		return next(ctx, desc, cc, method, opts...)
-	case method == pb.KV_RangeStream_FullMethodName:
-		return &rangeStream{ctx: ctx, store: b.store}, nil
 	}
-	var stream grpc.ClientStream
-	err := retry.Do(ctx, func() (err error) {
-		stream, err = b.store.cluster.NewStream(ctx, desc, method)
+	if b.direct(cc) {
+		err = b.store.cluster.Direct(ctx, func(ctx context.Context) error {
+			stream, err = next(ctx, desc, cc, method, opts...)
+			return err
+		})
+		return stream, fault.Original(err)
+	}
+	s := &bridgedStream{caller: ctx}
+	ctx, s.cancel = context.WithCancel(ctx)
+	unhook := context.AfterFunc(b.client.Ctx(), s.cancel)
+	context.AfterFunc(ctx, func() { unhook() })
+	if method == pb.KV_RangeStream_FullMethodName {
+		s.ClientStream = &rangeStream{ctx: ctx, store: b.store}
+		return s, nil
+	}
+	err = retry.Do(ctx, func() error {
+		s.ClientStream, err = b.store.cluster.NewStream(ctx, desc, method)
 		return err
 	})
 	if err != nil {
-		return nil, fault.Original(err)
+		return nil, s.end(err)
 	}
-	return bridgedStream{stream}, nil
+	return s, nil
 }
 
-// bridgedStream reports errors as gRPC does, for clientv3 to judge.
-type bridgedStream struct{ grpc.ClientStream }
+// bridgedStream ends when its client is closed, and reports errors as gRPC does,
+// for clientv3 to judge.
+type bridgedStream struct {
+	grpc.ClientStream
+	caller context.Context
+	cancel context.CancelFunc
+}
 
-func (s bridgedStream) RecvMsg(message any) error {
-	return fault.Original(s.ClientStream.RecvMsg(message))
+func (s *bridgedStream) RecvMsg(message any) error {
+	if err := s.ClientStream.RecvMsg(message); err != nil {
+		return s.end(err)
+	}
+	return nil
+}
+
+func (s *bridgedStream) end(err error) error {
+	s.cancel()
+	return asGRPC(s.caller, err)
 }

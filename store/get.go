@@ -9,8 +9,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
-	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/op"
+	"github.com/modrev-kv/modrev/internal/read"
 	"github.com/modrev-kv/modrev/internal/retry"
 )
 
@@ -35,17 +35,16 @@ type GetManyResponse struct {
 // request, but never one that was sent before they began.
 func (s *Store) Get(ctx context.Context, key string, opts GetOptions) (GetResponse, error) {
 	call := s.metrics.Begin("get")
-	var response GetResponse
+	var entry read.Entry
 	err := cmp.Or(checkKey(key), checkRevision(opts.Revision))
 	if err == nil {
-		response, err = s.getter.get(ctx, key, opts.Revision)
+		entry, err = s.getter.Get(ctx, key, opts.Revision)
 	}
 	call.End(ctx, err)
 	if err != nil {
 		return GetResponse{}, annotate("get", key, err)
 	}
-	response.Revision = cmp.Or(opts.Revision, response.Revision)
-	return response, nil
+	return GetResponse{KV: entry.KV, Revision: cmp.Or(opts.Revision, entry.Revision)}, nil
 }
 
 // GetMany reads any number of keys at one revision.
@@ -73,30 +72,8 @@ func (s *Store) getMany(ctx context.Context, keys []string, revision int64) (Get
 		current, err := s.revision(ctx)
 		return GetManyResponse{Revision: current}, err
 	}
-	response := GetManyResponse{Kvs: make([]*mvccpb.KeyValue, 0, len(keys)), Revision: revision}
-	for size := s.getter.maxKeys(); len(keys) > 0; {
-		chunk := keys[:min(size, len(keys))]
-		var found []*GetResponse
-		err := retry.Do(ctx, func() (err error) {
-			found, err = s.getter.read(ctx, chunk, response.Revision)
-			return err
-		})
-		switch {
-		case err == nil:
-		case len(chunk) == 1:
-			return GetManyResponse{}, fmt.Errorf("%s: %w", fault.Key(chunk[0]), err)
-		case blamesContent(err):
-			size = len(chunk) / 2
-			continue
-		default:
-			return GetManyResponse{}, err
-		}
-		for _, r := range found {
-			response.Kvs = append(response.Kvs, r.KV)
-		}
-		response.Revision, keys = cmp.Or(response.Revision, found[0].Revision), keys[len(chunk):]
-	}
-	return response, nil
+	kvs, revision, err := s.getter.Many(ctx, keys, revision)
+	return GetManyResponse{Kvs: kvs, Revision: revision}, err
 }
 
 // Revision returns the cluster's current revision, linearizably.

@@ -10,6 +10,7 @@ import (
 	"go.etcd.io/etcd/client/v3/kubernetes"
 
 	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/read"
 	"github.com/modrev-kv/modrev/internal/scan"
 	"github.com/modrev-kv/modrev/txn"
 )
@@ -51,16 +52,18 @@ func (a *adapter) admit(key string) error {
 	}
 }
 
-func etcdError(err error) error { return rpctypes.Error(fault.Original(err)) }
-
 func (a *adapter) Get(ctx context.Context, key string, opts kubernetes.GetOptions) (kubernetes.GetResponse, error) {
 	if err := a.admit(key); err != nil {
 		return kubernetes.GetResponse{}, err
 	}
 	call := a.store.metrics.Begin("get")
-	response, err := a.store.getter.get(ctx, key, max(opts.Revision, 0))
-	call.End(ctx, err)
-	return kubernetes.GetResponse(response), etcdError(err)
+	var entry read.Entry
+	err := whileOpen(ctx, a.client, func(ctx context.Context) (err error) {
+		entry, err = a.store.getter.Get(ctx, key, max(opts.Revision, 0))
+		call.End(ctx, err)
+		return err
+	})
+	return kubernetes.GetResponse(entry), rpctypes.Error(err)
 }
 
 func (a *adapter) List(ctx context.Context, prefix string, opts kubernetes.ListOptions) (kubernetes.ListResponse, error) {
@@ -78,17 +81,25 @@ func (a *adapter) List(ctx context.Context, prefix string, opts kubernetes.ListO
 		return kubernetes.ListResponse{}, err
 	}
 	call := a.store.metrics.Begin("list")
-	page, err := a.store.scanner.Page(ctx, query, max(opts.Limit, 0))
-	call.End(ctx, err)
-	return kubernetes.ListResponse{Kvs: page.Kvs, Count: page.Count, Revision: page.Header.GetRevision()}, etcdError(err)
+	var page scan.Page
+	err := whileOpen(ctx, a.client, func(ctx context.Context) (err error) {
+		page, err = a.store.scanner.Page(ctx, query, max(opts.Limit, 0))
+		call.End(ctx, err)
+		return err
+	})
+	return kubernetes.ListResponse{Kvs: page.Kvs, Count: page.Count, Revision: page.Header.GetRevision()}, rpctypes.Error(err)
 }
 
 func (a *adapter) Count(ctx context.Context, prefix string, _ kubernetes.CountOptions) (int64, error) {
 	if a.client.Err() != nil {
 		return 0, errClientClosed
 	}
-	count, err := a.store.Count(ctx, prefix, CountOptions{})
-	return count, etcdError(err)
+	var count int64
+	err := whileOpen(ctx, a.client, func(ctx context.Context) (err error) {
+		count, err = a.store.Count(ctx, prefix, CountOptions{})
+		return err
+	})
+	return count, rpctypes.Error(err)
 }
 
 func (a *adapter) OptimisticPut(ctx context.Context, key string, value []byte, expectedRevision int64, opts kubernetes.PutOptions) (kubernetes.PutResponse, error) {

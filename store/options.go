@@ -2,11 +2,13 @@ package store
 
 import (
 	"cmp"
+	"context"
 	"log/slog"
 	"time"
 
 	"go.opentelemetry.io/otel/metric"
 
+	"github.com/modrev-kv/modrev/internal/cluster"
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
@@ -17,6 +19,7 @@ type settings struct {
 	sharedRevisions, loneGets, lazy bool
 	receiptPrefix                   string
 	compactEvery                    time.Duration
+	login                           cluster.LoginFunc
 	log                             *slog.Logger
 	meters                          metric.MeterProvider
 }
@@ -77,6 +80,27 @@ func WithCompaction(interval time.Duration) Option {
 // then shows in the first call, and the servers' versions are not checked.
 func WithLazyConnect() Option {
 	return set(func(s *settings) { s.lazy = true })
+}
+
+// Login is what a Store signs in with: a Username and a Password, or a Token.
+type Login struct{ Username, Password, Token string }
+
+// WithLogin lets a password or a token change while the Store is open. login is
+// called for the first sign-in, and again whenever etcd refuses the Store's
+// token, one call at a time. If it fails, it is retried like an unavailable
+// member. It must not use the Store, and excludes the Config's Username,
+// Password and Token.
+func WithLogin(login func(context.Context) (Login, error)) Option {
+	return Option{func(s *settings) error {
+		if login == nil {
+			return fault.Invalid("nil login function")
+		}
+		s.login = func(ctx context.Context) (cluster.Login, error) {
+			l, err := login(ctx)
+			return cluster.Login(l), err
+		}
+		return nil
+	}}
 }
 
 // WithLogger reports changes of state, such as a member set aside or a lease

@@ -17,7 +17,7 @@ import (
 type Status struct {
 	ClusterID  uint64 // 0 if no member told it
 	Credential Credential
-	Members    []MemberStatus // one for each endpoint
+	Members    []MemberStatus // one for each endpoint, or for each address of its name
 }
 
 // Credential is the way in which a Store tells etcd who it is.
@@ -43,11 +43,12 @@ const (
 )
 
 // MemberStatus describes one endpoint. If the member did not tell its status,
-// Err says why, and only Endpoint and Healthy are known.
+// Err says why, and only Endpoint, Address and Healthy are known.
 type MemberStatus struct {
 	Endpoint    string
-	Healthy     bool  // it answers promptly and has a quorum
-	Err         error // why it is not healthy, or did not tell its status
+	Address     string // the IP address, if Endpoint's name has several
+	Healthy     bool   // it answers promptly and has a quorum
+	Err         error  // why it is not healthy, or did not tell its status
 	ID          uint64
 	Version     string
 	Role        Role
@@ -63,7 +64,7 @@ func (s *Store) Status(ctx context.Context) (Status, error) {
 	if err != nil {
 		return Status{}, annotateCall("status", err)
 	}
-	status := Status{Credential: credential(s.cfg)}
+	status := Status{Credential: s.credential()}
 	for _, r := range reports {
 		status.Members = append(status.Members, memberStatus(r))
 		status.ClusterID = cmp.Or(status.ClusterID, r.ClusterID)
@@ -71,12 +72,12 @@ func (s *Store) Status(ctx context.Context) (Status, error) {
 	return status, nil
 }
 
-func credential(cfg clientv3.Config) Credential {
-	switch {
-	case cfg.Username != "" && cfg.Password != "":
-		return CredentialPassword
-	case cfg.Token != "":
+func (s *Store) credential() Credential {
+	switch cfg := s.cfg; {
+	case s.cluster.UsesToken():
 		return CredentialToken
+	case s.settings.login != nil, cfg.Username != "" && cfg.Password != "":
+		return CredentialPassword
 	case cfg.TLS != nil && (len(cfg.TLS.Certificates) > 0 || cfg.TLS.GetClientCertificate != nil):
 		return CredentialCertificate
 	default:
@@ -86,7 +87,7 @@ func credential(cfg clientv3.Config) Credential {
 
 func memberStatus(r cluster.Report) MemberStatus {
 	m := MemberStatus{
-		Endpoint: r.Endpoint, Healthy: r.Healthy, Err: r.Err, ID: r.Status.GetHeader().GetMemberId(),
+		Endpoint: r.Endpoint, Address: r.Address, Healthy: r.Healthy, Err: r.Err, ID: r.Status.GetHeader().GetMemberId(),
 		Version: r.Status.GetVersion(), DBSize: r.Status.GetDbSize(), DBSizeInUse: r.Status.GetDbSizeInUse(),
 	}
 	switch {

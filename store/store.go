@@ -29,6 +29,7 @@ import (
 
 	"github.com/modrev-kv/modrev/internal/cluster"
 	"github.com/modrev-kv/modrev/internal/etcdlease"
+	"github.com/modrev-kv/modrev/internal/read"
 	"github.com/modrev-kv/modrev/internal/retry"
 	"github.com/modrev-kv/modrev/internal/scan"
 	"github.com/modrev-kv/modrev/internal/telemetry"
@@ -45,7 +46,7 @@ type Store struct {
 	cluster   *cluster.Cluster // never resends
 	retrying  retry.Conn       // resends what is safe to
 	kv        pb.KVClient      // on retrying
-	getter    *getter
+	getter    *read.Getter
 	scanner   *scan.Scanner
 	committer *txn.Committer
 	turns     turns
@@ -102,7 +103,7 @@ func newStore(cfg clientv3.Config, opts []Option) (*Store, error) {
 		}
 	}
 	var err error
-	if s.cluster, err = cluster.New(cfg, s.settings.log); err != nil {
+	if s.cluster, err = cluster.New(cfg, s.settings.login, s.settings.log); err != nil {
 		return nil, err
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
@@ -110,7 +111,7 @@ func newStore(cfg clientv3.Config, opts []Option) (*Store, error) {
 	s.unobserve = s.metrics.ObserveMembers(s.cluster.Health)
 	s.retrying = retry.Conn{ClientConnInterface: s.cluster}
 	s.kv = pb.NewKVClient(s.retrying)
-	s.getter = newGetter(pb.NewKVClient(s.cluster), s.metrics, !s.settings.loneGets)
+	s.getter = read.NewGetter(s.cluster, s.metrics, !s.settings.loneGets)
 	s.scanner = scan.New(s.kv, cfg.MaxCallRecvMsgSize)
 	s.committer = txn.NewCommitter(s.cluster, txn.Config{ReceiptPrefix: s.settings.receiptPrefix, MeterProvider: s.settings.meters})
 	s.leases = etcdlease.New(s.cluster)

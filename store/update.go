@@ -95,9 +95,9 @@ type updater struct {
 	guessed bool        // current predates the call
 }
 
-func (u *updater) read(ctx context.Context) (err error) {
-	u.current, err = u.store.getter.get(ctx, u.key, 0)
-	u.guessed = false
+func (u *updater) read(ctx context.Context) error {
+	entry, err := u.store.getter.Get(ctx, u.key, 0)
+	u.current, u.guessed = GetResponse(entry), false
 	return err
 }
 

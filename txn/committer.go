@@ -179,37 +179,34 @@ func (w *write) settledAttempt(ctx context.Context) (Result, error) {
 	}
 }
 
-// minServerReceiveLimit is the least that etcd's gRPC server accepts. No reply
-// to a lone write that succeeded is anywhere near as large.
-const minServerReceiveLimit = 512 << 10
+const (
+	// minServerReceiveLimit is the least that etcd's gRPC server accepts.
+	minServerReceiveLimit = 512 << 10
+	// The reply to a write that succeeded has a header, and a revision for each key.
+	maxHeaderBytes, maxBytesPerWrite = 64, 18
+)
 
 // attempt sends the request once.
 func (w *write) attempt(ctx context.Context, s *slot) (*pb.TxnResponse, *fault.Error) {
 	if w.attempts++; w.attempts > 1 {
 		w.metrics.Count(ctx, telemetry.Resend)
 	}
-	e := encode(w.request, s)
-	if w.share {
-		sharer := w.puts
-		if s == nil && w.request.onlyDeletes() {
-			sharer = w.deletes
-		}
-		if sharer.Enter() {
-			defer sharer.Leave()
-		} else if reply, err := sharer.join(ctx, e); err != nil {
-			return nil, fault.Classify(ctx, err)
-		} else if reply != nil {
-			e.recycle()
-			return reply, nil
-		}
+	var reply *pb.TxnResponse
+	var err error
+	switch e := encode(w.request, s); {
+	case !w.share:
+		reply, err = e.send(ctx, w.kv)
+	case s == nil && w.request.onlyDeletes():
+		reply, err = w.deletes.commit(ctx, e)
+	default:
+		reply, err = w.puts.commit(ctx, e)
 	}
-	reply, err := w.kv.Txn(ctx, &e.TxnRequest)
-	e.recycle()
 	if err == nil {
 		return reply, nil
 	}
 	failure := fault.Classify(ctx, err)
-	if size, _ := failure.OversizedMessage(); size > minServerReceiveLimit {
+	largestSuccess := max(minServerReceiveLimit, maxHeaderBytes+maxBytesPerWrite*(len(w.request.Writes)+1))
+	if size, _ := failure.OversizedMessage(); size > largestSuccess {
 		// Either the request was refused, or the reply carried the values
 		// that only a lost comparison reads.
 		return nil, failure.Unsent()

@@ -1,6 +1,7 @@
 package txn
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"sync"
@@ -108,6 +109,12 @@ func (e *encoding) size() (bytes int) {
 		bytes += 3*(len(p.key)+overhead) + len(p.put.RequestPut.Value) // compared, written and read
 	}
 	return bytes
+}
+
+// send makes one attempt at e, by itself, and recycles it.
+func (e *encoding) send(ctx context.Context, kv pb.KVClient) (*pb.TxnResponse, error) {
+	defer e.recycle()
+	return kv.Txn(ctx, &e.TxnRequest)
 }
 
 // recycle may be called once nothing can read e any more.

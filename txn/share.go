@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -15,16 +16,20 @@ import (
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
-// maxSharedBytes is below minServerReceiveLimit, so that a batch that is too
-// large is refused in words that leave no doubt.
-const maxSharedBytes = 448 << 10
+const (
+	// maxSharedBytes is below minServerReceiveLimit, so that a batch that is too
+	// large is refused in words that leave no doubt.
+	maxSharedBytes = 448 << 10
+	// sharedWriteCost is about what etcd spends on one write of a batch.
+	sharedWriteCost = 40 * time.Microsecond
+)
 
 // sharer sends queued transactions as the children of one. Each child keeps
 // its own comparisons, so each caller gets its own verdict. One flat
 // transaction would be cheaper to encode, but a single lost comparison would
 // fail everyone in it.
 type sharer struct {
-	batch.Queue[child, pb.TxnResponse]
+	queue      batch.Queue[child, *pb.TxnResponse]
 	kv         pb.KVClient
 	metrics    *telemetry.Metrics
 	ops, bytes batch.Limit
@@ -38,19 +43,30 @@ type child struct {
 
 func newSharer(kv pb.KVClient, metrics *telemetry.Metrics) *sharer {
 	s := &sharer{kv: kv, metrics: metrics}
-	s.Plan, s.Send = s.plan, s.send
+	s.queue.Plan, s.queue.Send, s.queue.CallCost = s.plan, s.send, sharedWriteCost
 	return s
 }
 
-// join returns neither reply nor error if e should be sent alone. After an
-// error, a batch may still be reading e.
-func (s *sharer) join(ctx context.Context, e *encoding) (*pb.TxnResponse, error) {
+// commit makes one attempt at e, in a batch or alone, and takes e over.
+func (s *sharer) commit(ctx context.Context, e *encoding) (reply *pb.TxnResponse, err error) {
 	c := child{&e.TxnRequest, e.size()}
-	if 2*c.bytes > s.bytes.Get(maxSharedBytes) || len(c.Compare)+2 > s.ops.Get(batch.DefaultOps) {
-		return nil, nil
+	// Sharing saves next to nothing on a large write, and would delay the small ones.
+	if c.bytes >= min(op.LargeBytes, s.bytes.Get(maxSharedBytes)/2) || len(c.Compare)+2 > s.ops.Get(batch.DefaultOps) {
+		return e.send(ctx, s.kv)
+	}
+	if sent, alone := s.queue.Enter(); alone {
+		defer func() { s.queue.Leave(sent, err) }()
+		return e.send(ctx, s.kv)
 	}
 	e.ownValues() // a caller that cancels takes its own back while the batch goes on
-	return s.Join(ctx, c)
+	reply, err = s.queue.Join(ctx, c)
+	if errors.Is(err, batch.ErrSendAlone) {
+		return e.send(ctx, s.kv)
+	}
+	if err == nil { // or else the batch may still be reading e
+		e.recycle()
+	}
+	return reply, err
 }
 
 func (s *sharer) plan() func(child) batch.Placement {
@@ -89,7 +105,7 @@ func (s *sharer) send(ctx context.Context, children []child) ([]*pb.TxnResponse,
 		case errors.Is(failure, ErrTooLarge):
 			s.bytes.Refused(total.bytes)
 		}
-		return nil, nil // alone, each learns whether it was at fault
+		return nil, batch.ErrSendAlone // alone, each learns whether it was at fault
 	}
 	replies := make([]*pb.TxnResponse, 0, len(children))
 	for _, r := range reply.Responses {

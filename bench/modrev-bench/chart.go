@@ -24,6 +24,9 @@ type whiskers struct {
 }
 
 func (r report) saveChart(file string) error {
+	if len(r.Results) == 0 {
+		return nil
+	}
 	plot.DefaultFont.Variant, plotter.DefaultFont.Variant = "Mono", "Mono"
 	var (
 		names   []string
@@ -84,6 +87,9 @@ func label(s load.Scenario) string {
 	}
 	if s.Members > 1 {
 		text += fmt.Sprintf(", %d members", s.Members)
+	}
+	if s.RoundTrip > 0 {
+		text += fmt.Sprint(", ", s.RoundTrip)
 	}
 	return text + " "
 }

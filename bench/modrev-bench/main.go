@@ -1,6 +1,6 @@
 // Command modrev-bench measures modrev beside etcd's kubernetes.Client.
 //
-// By default it starts its own etcd for each scenario, and takes about three
+// By default it starts its own etcd for each scenario, and takes about ten
 // minutes. With -endpoints it measures your cluster instead, under fresh
 // prefixes that it removes even when interrupted. It never compacts there.
 package main
@@ -45,18 +45,21 @@ func run(ctx context.Context, args []string, out, progress io.Writer) error {
 	if err != nil {
 		return err
 	}
-	scenarios := o.scenarios()
-	if len(scenarios) == 0 {
+	scenarios, faults := o.scenarios(), o.faults()
+	if len(scenarios)+len(faults) == 0 {
 		return errors.New("no scenario matches")
 	}
 	if err := os.MkdirAll(o.out, 0o750); err != nil {
 		return err
 	}
 	r := newReport()
-	if r.Results, err = o.measureAll(ctx, scenarios, progress); len(r.Results) == 0 {
+	if r.Results, err = o.measureAll(ctx, scenarios, progress); err == nil {
+		r.Faults, err = o.strikeAll(ctx, faults, progress)
+	}
+	if len(r.Results)+len(r.Faults) == 0 {
 		return err
 	}
-	fmt.Fprint(out, r.table())
+	fmt.Fprint(out, r.table(), r.faultTable())
 	fmt.Fprintln(progress, "results are in", o.out)
 	return errors.Join(err, r.save(o.out))
 }
@@ -81,6 +84,9 @@ func (o options) measureAll(ctx context.Context, scenarios []load.Scenario, prog
 
 func (o options) scenarios() (chosen []load.Scenario) {
 	for _, s := range load.Scenarios() {
+		if o.cluster != nil && s.RoundTrip > 0 {
+			continue
+		}
 		if o.cluster != nil {
 			s.Members, s.Keys = len(o.cluster.Endpoints), min(s.Keys, maxKeysOnUsersCluster)
 		}
@@ -95,7 +101,7 @@ func (o options) scenarios() (chosen []load.Scenario) {
 func (o options) measure(ctx context.Context, s load.Scenario, progress io.Writer) (r result, err error) {
 	cfg := o.cluster
 	if cfg == nil {
-		etcd, err := benchetcd.Start(ctx, o.etcd, s.Members)
+		etcd, err := benchetcd.Start(ctx, o.etcd, s.Members, s.RoundTrip)
 		if err != nil {
 			return r, err
 		}
@@ -122,7 +128,7 @@ func (o options) measure(ctx context.Context, s load.Scenario, progress io.Write
 			if err != nil {
 				return r, err
 			}
-			ops[who] = max(2*s.Callers, int(warm.OpsPerSecond*o.roundTime.Seconds()))
+			ops[who] = max(4*s.Callers, int(warm.OpsPerSecond*o.roundTime.Seconds()))
 		}
 	}
 	r = result{Name: s.Name(), Etcd: bench.Version, Rounds: map[load.Contender][]load.Sample{}, scenario: s}

@@ -15,10 +15,11 @@ import (
 )
 
 type report struct {
-	Go       string   `json:"go"`
-	Platform string   `json:"platform"`
-	CPUs     int      `json:"cpus"`
-	Results  []result `json:"results"`
+	Go       string        `json:"go"`
+	Platform string        `json:"platform"`
+	CPUs     int           `json:"cpus"`
+	Results  []result      `json:"results"`
+	Faults   []faultResult `json:"faults,omitempty"`
 }
 
 func newReport() report {
@@ -70,6 +71,9 @@ func (r result) ratio(who load.Contender, of figure) spread {
 }
 
 func (r report) table() string {
+	if len(r.Results) == 0 {
+		return ""
+	}
 	var text strings.Builder
 	w := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(w, "scenario\tclient\tops/s\tp50 ms\tp99 ms\tCPU µs/op\tB/op\tallocs/op\tthroughput (range)\tp50\tp99\tCPU\tbytes")

@@ -1,6 +1,7 @@
 package etcdtest
 
 import (
+	"cmp"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
@@ -17,9 +18,14 @@ import (
 
 const caFile, certFile, keyFile = "ca.pem", "cert.pem", "key.pem"
 
-// writeCertificates makes one self-signed certificate, which serves as the CA,
-// the servers' and the clients', and returns the clients' configuration.
-func writeCertificates(dir string) (*tls.Config, error) {
+// authority is one self-signed certificate, which serves as the CA's, the
+// servers' and the clients'.
+type authority struct {
+	pair tls.Certificate
+	pool *x509.CertPool
+}
+
+func writeCertificates(dir string) (*authority, error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return nil, err
@@ -45,12 +51,38 @@ func writeCertificates(dir string) (*tls.Config, error) {
 	certPEM := pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certDER})
 	keyPEM := pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: keyDER})
 	pair, err := tls.X509KeyPair(certPEM, keyPEM)
-	cfg := &tls.Config{Certificates: []tls.Certificate{pair}, RootCAs: x509.NewCertPool()}
-	cfg.RootCAs.AppendCertsFromPEM(certPEM)
-	return cfg, errors.Join(err,
+	a := &authority{pair: pair, pool: x509.NewCertPool()}
+	a.pool.AppendCertsFromPEM(certPEM)
+	return a, errors.Join(err,
 		os.WriteFile(filepath.Join(dir, caFile), certPEM, 0o600),
 		os.WriteFile(filepath.Join(dir, certFile), certPEM, 0o600),
 		os.WriteFile(filepath.Join(dir, keyFile), keyPEM, 0o600))
+}
+
+// intercept ends a client's TLS and begins another to the member, so that a
+// Link can read the traffic. The member sees a certificate with the client's
+// subject, and so the same user.
+func (a *authority) intercept(client, member net.Conn) (_, _ net.Conn, err error) {
+	front := tls.Server(client, &tls.Config{
+		Certificates: []tls.Certificate{a.pair}, NextProtos: []string{"h2", "http/1.1"},
+		ClientCAs: a.pool, ClientAuth: tls.RequireAndVerifyClientCert,
+	})
+	if err := front.Handshake(); err != nil {
+		return nil, nil, err
+	}
+	state := front.ConnectionState()
+	template := &x509.Certificate{
+		Subject: state.PeerCertificates[0].Subject, NotBefore: a.pair.Leaf.NotBefore, NotAfter: a.pair.Leaf.NotAfter,
+		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth},
+	}
+	certDER, err := x509.CreateCertificate(rand.Reader, template, a.pair.Leaf, a.pair.Leaf.PublicKey, a.pair.PrivateKey)
+	if err != nil {
+		return nil, nil, err
+	}
+	return front, tls.Client(member, &tls.Config{
+		Certificates: []tls.Certificate{{Certificate: [][]byte{certDER}, PrivateKey: a.pair.PrivateKey}},
+		RootCAs:      a.pool, ServerName: "localhost", NextProtos: []string{cmp.Or(state.NegotiatedProtocol, "http/1.1")},
+	}), nil
 }
 
 // TLSFiles returns the PEM files of the CA, and of a client's certificate and

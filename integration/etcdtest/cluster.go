@@ -54,7 +54,9 @@ func WithAuth() Option { return Option{func(s *settings) { s.auth = true }} }
 func WithQuota(bytes int64) Option { return WithFlags(fmt.Sprint("--quota-backend-bytes=", bytes)) }
 
 // WithFlags passes flags such as "--max-txn-ops=16" to every member. Embedded
-// etcd heeds those that take one number, duration or string, but not lists.
+// etcd heeds those that take one number, duration or string, and Start refuses
+// those that take a list. With flags for TLS, DropReply and HoldRequest catch
+// nothing.
 func WithFlags(flags ...string) Option {
 	return Option{func(s *settings) { s.flags = append(s.flags, flags...) }}
 }
@@ -63,7 +65,7 @@ func WithFlags(flags ...string) Option {
 type Cluster struct {
 	settings
 	dir       string
-	clientTLS *tls.Config
+	authority *authority // nil without TLS
 	all       []*Member
 	closeOnce sync.Once
 }
@@ -102,7 +104,7 @@ func (c *Cluster) start() (err error) {
 		return err
 	}
 	if c.tls {
-		if c.clientTLS, err = writeCertificates(c.dir); err != nil {
+		if c.authority, err = writeCertificates(c.dir); err != nil {
 			return err
 		}
 	}
@@ -143,7 +145,10 @@ func (c *Cluster) enableAuth(ctx context.Context) error {
 
 // Config returns a new configuration that reaches every member.
 func (c *Cluster) Config() clientv3.Config {
-	cfg := clientv3.Config{TLS: c.clientTLS.Clone(), Logger: zap.NewNop()}
+	cfg := clientv3.Config{Logger: zap.NewNop()}
+	if c.tls {
+		cfg.TLS = &tls.Config{Certificates: []tls.Certificate{c.authority.pair}, RootCAs: c.authority.pool}
+	}
 	for _, m := range c.all {
 		cfg.Endpoints = append(cfg.Endpoints, m.Link().Endpoint())
 	}

@@ -8,9 +8,11 @@ import (
 	"path/filepath"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/goleak"
@@ -59,6 +61,43 @@ func TestBadOptionsAreNamed(t *testing.T) {
 	require.ErrorContains(t, err, "0 members")
 	_, err = etcdtest.Start(etcdtest.WithFlags("--no-such-flag"))
 	require.ErrorContains(t, err, "no-such-flag")
+	_, err = etcdtest.Start(etcdtest.WithFlags("--cipher-suites=none"))
+	require.ErrorContains(t, err, "cipher-suites")
+}
+
+func TestStreamLimitIsHeeded(t *testing.T) {
+	client := connect(t, etcdtest.New(t, etcdtest.WithFlags("--max-concurrent-streams=2")).Config())
+	count(t, client, "k")
+	for range 2 {
+		_, err := pb.NewWatchClient(client.ActiveConnection()).Watch(t.Context())
+		require.NoError(t, err)
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+	defer cancel()
+	_, err := client.Get(ctx, "k")
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+}
+
+func TestLinksTakeTheirTime(t *testing.T) {
+	c := etcdtest.New(t, etcdtest.WithTLS())
+	link, client := c.Members()[0].Link(), connect(t, c.Config())
+	_, err := client.Put(t.Context(), "large", string(make([]byte, 100_000)))
+	require.NoError(t, err)
+
+	link.SetLatency(200 * time.Millisecond)
+	began := time.Now()
+	count(t, client, "absent")
+	assert.GreaterOrEqual(t, time.Since(began), 200*time.Millisecond)
+
+	link.SetLatency(0)
+	link.SetBandwidth(4_000_000)
+	other := connect(t, c.Config())
+	began = time.Now()
+	var reading sync.WaitGroup
+	reading.Go(func() { _, _ = other.Get(t.Context(), "large") })
+	assert.EqualValues(t, 1, count(t, client, "large"))
+	reading.Wait()
+	assert.GreaterOrEqual(t, time.Since(began), 380*time.Millisecond, "connections share the bandwidth")
 }
 
 func TestTLSAndAuthAreEnforced(t *testing.T) {
@@ -75,7 +114,16 @@ func TestTLSAndAuthAreEnforced(t *testing.T) {
 }
 
 func TestTrapsCatchWritesOnly(t *testing.T) {
-	c := etcdtest.New(t)
+	t.Run("plain", func(t *testing.T) { checkTraps(t, etcdtest.New(t)) })
+	t.Run("TLS", func(t *testing.T) { checkTraps(t, etcdtest.New(t, etcdtest.WithTLS())) })
+	t.Run("far", func(t *testing.T) {
+		c := etcdtest.New(t)
+		c.Members()[0].Link().SetLatency(20 * time.Millisecond)
+		checkTraps(t, c)
+	})
+}
+
+func checkTraps(t *testing.T, c *etcdtest.Cluster) {
 	link, client := c.Members()[0].Link(), connect(t, c.Config())
 	put := func(key string) error {
 		_, err := client.Txn(t.Context()).Then(clientv3.OpPut(key, string(make([]byte, 100_000)))).Commit()

@@ -1,30 +1,46 @@
 package etcdtest
 
 import (
+	"fmt"
 	"net"
 	"net/url"
 	"sync"
+	"time"
 )
 
 // Link relays connections from a port on loopback to one member.
 type Link struct {
-	url      url.URL
-	listener net.Listener
-	socket   string
-	gate     gate
-	gates    func(firstBytes []byte) []*gate // the others that a connection passes
-	pipes    sync.WaitGroup
+	url              url.URL
+	listener         net.Listener
+	network, address string // of the member
+	gate             gate
+	gates            func(firstBytes []byte) []*gate // the others that a connection passes
+	pipes            sync.WaitGroup
+
+	up, down  direction  // to the member, and back
+	authority *authority // nil unless the link decrypts what it carries
 
 	mu    sync.Mutex
 	traps []*trap // to be sprung in order
 }
 
-func listen(scheme, socket string, gates func([]byte) []*gate) (*Link, error) {
+// NewLink returns a link to an etcd of your own that listens, without TLS, on
+// the TCP address host:port. The caller closes it.
+func NewLink(address string) (*Link, error) {
+	l, err := listen("http", "tcp", address, func([]byte) []*gate { return nil })
+	if err != nil {
+		return nil, fmt.Errorf("etcdtest: %w", err)
+	}
+	l.serve()
+	return l, nil
+}
+
+func listen(scheme, network, address string, gates func([]byte) []*gate) (*Link, error) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return nil, err
 	}
-	return &Link{url: url.URL{Scheme: scheme, Host: listener.Addr().String()}, listener: listener, socket: socket, gates: gates}, nil
+	return &Link{url: url.URL{Scheme: scheme, Host: listener.Addr().String()}, listener: listener, network: network, address: address, gates: gates}, nil
 }
 
 func (l *Link) serve() {
@@ -39,7 +55,8 @@ func (l *Link) serve() {
 	})
 }
 
-func (l *Link) close() {
+// Close ends the link for good. A Cluster closes the links of its members.
+func (l *Link) Close() {
 	_ = l.listener.Close()
 	l.gate.cut()
 	l.pipes.Wait()
@@ -47,6 +64,21 @@ func (l *Link) close() {
 
 // Endpoint returns the link's URL, for clientv3.Config.Endpoints.
 func (l *Link) Endpoint() string { return l.url.String() }
+
+// SetLatency adds roundTrip, half in each direction, to what is sent from now
+// on. Zero removes it; Heal does not.
+func (l *Link) SetLatency(roundTrip time.Duration) {
+	l.up.delay.Store(int64(roundTrip / 2))
+	l.down.delay.Store(int64(roundTrip / 2))
+}
+
+// SetBandwidth limits each direction of the link, over all of its connections.
+// What is sent faster queues in the link, as in a proxy that buffers. Zero
+// removes the limit; Heal does not.
+func (l *Link) SetBandwidth(bitsPerSecond int64) {
+	l.up.bitsPerSecond.Store(bitsPerSecond)
+	l.down.bitsPerSecond.Store(bitsPerSecond)
+}
 
 // Freeze holds up the link's traffic and leaves its connections open. What was
 // sent meanwhile arrives after Heal.
@@ -66,11 +98,11 @@ func (l *Link) Heal() {
 
 // DropReply lets the next transaction that writes reach the member, and closes
 // its connection in place of the reply. The channel is closed when that has
-// happened. Several calls catch successive writes. It does not work under TLS.
+// happened. Several calls catch successive writes.
 func (l *Link) DropReply() <-chan struct{} { return l.arm(false).finished }
 
 // HoldRequest keeps the next transaction that writes from the member, and
-// closes the client's connection. It does not work under TLS.
+// closes the client's connection.
 func (l *Link) HoldRequest() *HeldRequest { return &HeldRequest{l.arm(true)} }
 
 // HeldRequest is a write that is on its way for as long as the test likes.

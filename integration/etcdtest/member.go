@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -15,6 +16,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
+
+var tlsFlag = regexp.MustCompile(`^--?(cert|key|client-c|trusted-ca|tls|cipher|auto-tls)`)
 
 // Member is one etcd server.
 type Member struct {
@@ -65,14 +68,19 @@ func (m *Member) NewLink() (*Link, error) {
 		scheme = "https"
 	}
 	l, err := m.newLink(scheme, m.clientSocket(), func([]byte) []*gate { return []*gate{&m.whole, &m.power} })
-	if err == nil {
-		l.serve()
+	if err != nil {
+		return nil, err
 	}
-	return l, err
+	// Flags can give the member other certificates or rules, which only it can apply.
+	if !slices.ContainsFunc(m.cluster.flags, tlsFlag.MatchString) {
+		l.authority = m.cluster.authority
+	}
+	l.serve()
+	return l, nil
 }
 
 func (m *Member) newLink(scheme, socket string, gates func([]byte) []*gate) (*Link, error) {
-	l, err := listen(scheme, filepath.Join(m.cluster.dir, socket), gates)
+	l, err := listen(scheme, "unix", filepath.Join(m.cluster.dir, socket), gates)
 	if err != nil {
 		return nil, err
 	}
@@ -218,6 +226,6 @@ func (m *Member) close() {
 	links := slices.Clone(m.links)
 	m.mu.Unlock()
 	for _, l := range links {
-		l.close()
+		l.Close()
 	}
 }

@@ -26,7 +26,7 @@ const (
 	endStreamFlag                       = 1
 )
 
-// pipe is one relayed connection. It reads plain HTTP/2 frame by frame, so that
+// pipe is one relayed connection. It reads HTTP/2 frame by frame, so that
 // a trap catches a write and not whatever else shares the connection.
 type pipe struct {
 	link   *Link
@@ -47,58 +47,79 @@ func (l *Link) relay(client net.Conn) {
 	l.gate.enter(p)
 	defer l.gate.leave(p)
 
-	fromClient := bufio.NewReaderSize(client, bufferSize)
-	if _, err := fromClient.Peek(1); err != nil {
-		return
-	}
-	first, _ := fromClient.Peek(fromClient.Buffered())
-	framed := bytes.HasPrefix(first, []byte(http2Preface))
-	for _, g := range l.gates(first) {
+	fromClient := peekable(client)
+	for _, g := range l.gates(fromClient.first()) {
 		g.enter(p)
 		defer g.leave(p)
 		p.gates = append(p.gates, g)
 	}
 	p.gates = append(p.gates, &l.gate)
-	server, err := new(net.Dialer).DialContext(p.ctx, "unix", l.socket)
+	server, err := new(net.Dialer).DialContext(p.ctx, l.network, l.address)
 	if err != nil {
 		return
 	}
 	context.AfterFunc(p.ctx, func() { _ = server.Close() })
 
-	var upstream sync.WaitGroup
-	if framed {
-		upstream.Go(func() { p.requests(gated{p, server}, fromClient) })
-		p.replies(gated{p, client}, bufio.NewReaderSize(server, bufferSize))
-	} else {
-		upstream.Go(func() { p.copy(server, fromClient) })
-		p.copy(client, server)
-	}
-	p.close()
-	upstream.Wait()
+	toClient := &wire{Conn: fromClient, pipe: p, direction: &l.down}
+	toServer := &wire{Conn: server, pipe: p, direction: &l.up}
+	p.carry(toClient, toServer)
 	if p.trap != nil {
 		close(p.trap.finished)
 	}
 }
 
-// gated writes only while the pipe's gates are open.
-type gated struct {
-	pipe *pipe
-	conn net.Conn
+// carry relays in both directions. When one side ends, what it has sent still
+// arrives, and then the pipe closes.
+func (p *pipe) carry(toClient, toServer *wire) {
+	finish := func(w *wire) {
+		w.drain()
+		p.close()
+	}
+	var client, server net.Conn = toClient, toServer
+	if p.link.authority != nil {
+		var err error
+		if client, server, err = p.link.authority.intercept(client, server); err != nil {
+			finish(toClient)
+			finish(toServer)
+			return
+		}
+	}
+	from := peekable(client)
+	framed := bytes.HasPrefix(from.first(), []byte(http2Preface))
+
+	var upstream sync.WaitGroup
+	defer upstream.Wait()
+	upstream.Go(func() {
+		defer finish(toServer)
+		if framed {
+			p.requests(server, from.reader)
+		} else {
+			_, _ = io.Copy(server, from) // any error ends the pipe
+		}
+	})
+	defer finish(toClient)
+	if framed {
+		p.replies(client, bufio.NewReaderSize(server, bufferSize))
+	} else {
+		_, _ = io.Copy(client, server)
+	}
 }
 
-func (w gated) Write(b []byte) (int, error) {
-	for _, g := range w.pipe.gates {
-		g.await(w.pipe)
-	}
-	if err := w.pipe.ctx.Err(); err != nil {
-		return 0, err
-	}
-	return w.conn.Write(b)
+// peeker is a connection whose first bytes can be seen before they are read.
+type peeker struct {
+	net.Conn
+	reader *bufio.Reader
 }
 
-func (p *pipe) copy(to net.Conn, from io.Reader) {
-	defer p.close()
-	_, _ = io.Copy(gated{p, to}, from) // any error ends the pipe
+func peekable(conn net.Conn) peeker { return peeker{conn, bufio.NewReaderSize(conn, bufferSize)} }
+
+func (p peeker) Read(b []byte) (int, error) { return p.reader.Read(b) }
+
+// first waits for the first bytes. It returns none if the connection fails.
+func (p peeker) first() []byte {
+	_, _ = p.reader.Peek(1)
+	first, _ := p.reader.Peek(p.reader.Buffered())
+	return first
 }
 
 type frame []byte
@@ -152,7 +173,6 @@ func (p *pipe) requests(server io.Writer, from *bufio.Reader) {
 		}
 		forward(to, f, from)
 	}
-	p.close()
 }
 
 // holdBack keeps the last frame of a request until it is released.
@@ -164,6 +184,7 @@ func (p *pipe) holdBack(to *bufio.Writer, last frame) {
 	case <-p.trap.released:
 		_, _ = to.Write(last)
 		_ = to.Flush()
+		<-p.ctx.Done() // the member's answer closes the pipe
 	case <-p.ctx.Done():
 	}
 }

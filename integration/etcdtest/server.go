@@ -2,6 +2,7 @@ package etcdtest
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"io"
@@ -9,6 +10,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
 	"sync"
 
 	"go.etcd.io/etcd/server/v3/embed"
@@ -39,17 +41,41 @@ type flagParser struct {
 var etcdFlags = func() *flagParser {
 	p := &flagParser{flags: flag.NewFlagSet("etcd", flag.ContinueOnError), target: embed.NewConfig()}
 	p.flags.SetOutput(io.Discard)
-	p.target.AddFlags(p.flags)
+	all := flag.NewFlagSet("etcd", flag.ContinueOnError)
+	p.target.AddFlags(all)
+	// Only flags of the standard types write to the Config. etcd's main function
+	// copies the others there, and embedded etcd does not run that.
+	all.VisitAll(func(f *flag.Flag) {
+		switch _, standard := f.Value.(flag.Getter); {
+		case standard:
+			p.flags.Var(f.Value, f.Name, "")
+		case f.Name == "max-concurrent-streams":
+			p.flags.Func(f.Name, "", p.setMaxStreams)
+		default:
+			p.flags.Func(f.Name, "", func(string) error { return errors.New("embedded etcd cannot take this flag; set ETCDTEST_BINARY") })
+		}
+	})
 	return p
 }()
+
+func (p *flagParser) setMaxStreams(text string) error {
+	n, err := strconv.ParseUint(text, 10, 32)
+	p.target.MaxConcurrentStreams = uint32(n)
+	return err
+}
 
 func (p *flagParser) parse(args []string) (*embed.Config, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	*p.target = *embed.NewConfig()
-	err := p.flags.Parse(args)
+	if err := p.flags.Parse(args); err != nil {
+		return nil, err
+	}
+	if p.flags.NArg() > 0 {
+		return nil, fmt.Errorf("%q is not a flag", p.flags.Arg(0))
+	}
 	cfg := *p.target
-	return &cfg, err
+	return &cfg, nil
 }
 
 func startEmbedded(m *Member) (server, error) {

@@ -1,15 +1,18 @@
 // Package batch lets concurrent calls share a request.
 //
-// A few requests may be in flight, each in a lane. A caller that finds a lane
-// free sends its own request at once. The others queue, and whoever leaves a
-// lane hands it to all that queued meanwhile. No timer forms a batch: one would
-// delay a lone caller, while a queue that fills during a round trip grows with
-// the load by itself. A call never joins a request that has already left,
-// which is what keeps shared reads linearizable.
+// A caller sends its own request at once, unless etcd is busy enough for a wait
+// to cost nothing. Then it queues, and the queue leaves as one request when an
+// earlier one ends, when it is full, or when that free time is up. No fixed
+// timer forms a batch: one would delay a lone caller, while a queue that fills
+// as etcd works grows with the load by itself. Nor is the number of requests in
+// flight fixed: far from etcd, callers would then queue for a round trip while
+// etcd sat idle. A call never joins a request that has already left, which is
+// what keeps shared reads linearizable.
 package batch
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -20,27 +23,27 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-const (
-	// lanes is two so that one request is prepared while another is served.
-	lanes = 2
-	// stall is how long the queue waits on stuck lanes before it opens another.
-	stall = time.Second
-)
+// ErrSendAlone says that a request was not applied, and that its caller should
+// send it by itself.
+var ErrSendAlone = errors.New("the request cannot be shared")
 
-// Queue batches requests of type Q that are answered by an *R. It holds one
+// Queue batches requests of type Q that are answered by an R. It holds one
 // entry for each blocked caller, and no more.
 type Queue[Q, R any] struct {
 	// Plan returns a function that is shown the queued requests in order, and
 	// says what becomes of each.
 	Plan func() func(Q) Placement
 	// Send makes one attempt. It returns one reply for each request, or an
-	// error for all, or neither to tell every caller to go alone.
-	Send func(context.Context, []Q) ([]*R, error)
+	// error for all, which may be ErrSendAlone.
+	Send func(context.Context, []Q) ([]R, error)
+	// CallCost is about what etcd spends on one request in a batch.
+	CallCost time.Duration
 
 	mu      sync.Mutex
-	busy    int // lanes; waiting is empty unless all are
-	waiting []*call[Q, R]
-	stalled *time.Timer // runs while any are waiting
+	pace    pace
+	waiting []*call[Q, R] // oldest first
+	timer   *time.Timer
+	timerAt time.Time // when the timer fires; zero if it is not set
 }
 
 // Placement says what becomes of a queued request.
@@ -49,17 +52,19 @@ type Placement int
 // The placements.
 const (
 	InBatch   Placement = iota
-	NextBatch           // this batch is full; for its first request, the same as Alone
+	NextBatch           // this batch has no room for it; for its first request, the same as Alone
 	Alone               // its caller sends it, now
 )
 
 type call[Q, R any] struct {
 	ctx     context.Context
 	request Q
+	queued  time.Time
 	flight  *flight // nil until sent; guarded by Queue.mu
-	done    chan struct{}
-	reply   *R
-	err     error
+
+	done  chan struct{} // closed once reply or err is set
+	reply R
+	err   error
 }
 
 // flight is a shared request, which lasts while anyone waits for it.
@@ -75,67 +80,51 @@ func Shareable(ctx context.Context) bool {
 	return !hasMetadata
 }
 
-// Enter takes a lane if one is free. The caller then sends its own request
-// and calls Leave.
-func (q *Queue[Q, R]) Enter() bool {
+// Enter reports whether the caller should send its own request now. If so, it
+// passes sent to Leave afterwards. If not, it calls Join.
+func (q *Queue[Q, R]) Enter() (sent time.Time, alone bool) {
+	now := time.Now()
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if q.busy >= lanes {
-		return false
+	if len(q.waiting) > 0 || q.pace.wait(1, q.CallCost, now) > 0 {
+		return time.Time{}, false
 	}
-	q.busy++
-	return true
+	q.pace.sent(1, now)
+	return now, true
 }
 
-// Leave gives up a lane.
-func (q *Queue[Q, R]) Leave() {
+// Leave ends the request that Enter allowed, with its error.
+func (q *Queue[Q, R]) Leave(sent time.Time, err error) { q.end(1, sent, err) }
+
+func (q *Queue[Q, R]) end(calls int, sent time.Time, err error) {
+	now := time.Now()
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if len(q.waiting) == 0 {
-		q.busy--
-		return
+	q.pace.ended(calls)
+	if err == nil {
+		q.pace.measured(now.Sub(sent), time.Duration(calls)*q.CallCost, now)
 	}
-	go q.drain()
+	q.dispatch(now)
 }
 
-// Join queues request, which the Queue may use after Join has returned, and
-// waits for its reply. With neither reply nor error, the request was not
-// applied and the caller should send it alone.
-func (q *Queue[Q, R]) Join(ctx context.Context, request Q) (*R, error) {
+// Join queues request, which the Queue may use after Join has returned with an
+// error other than ErrSendAlone, and waits for its reply.
+func (q *Queue[Q, R]) Join(ctx context.Context, request Q) (reply R, err error) {
 	if err := ctx.Err(); err != nil {
-		return nil, fault.Classify(ctx, err).Unsent()
+		return reply, fault.Classify(ctx, err).Unsent()
 	}
-	c := &call[Q, R]{ctx: ctx, request: request, done: make(chan struct{})}
+	c := &call[Q, R]{ctx: ctx, request: request, queued: time.Now(), done: make(chan struct{})}
 	q.mu.Lock()
 	q.waiting = append(q.waiting, c)
-	if q.busy < lanes {
-		q.busy++
-		go q.drain()
-	} else if len(q.waiting) == 1 {
-		q.watchForStall()
-	}
+	q.dispatch(c.queued)
 	q.mu.Unlock()
 
 	select {
 	case <-c.done:
 		return c.reply, c.err
 	case <-ctx.Done():
-		return nil, q.withdraw(c)
+		return reply, q.withdraw(c)
 	}
-}
-
-// watchForStall restarts the timer. The caller holds mu.
-func (q *Queue[Q, R]) watchForStall() {
-	if q.stalled != nil {
-		q.stalled.Reset(stall)
-		return
-	}
-	q.stalled = time.AfterFunc(stall, func() {
-		q.mu.Lock()
-		q.busy++
-		q.mu.Unlock()
-		q.drain()
-	})
 }
 
 func (q *Queue[Q, R]) withdraw(c *call[Q, R]) error {
@@ -148,63 +137,108 @@ func (q *Queue[Q, R]) withdraw(c *call[Q, R]) error {
 		}
 		return failure.Unsent()
 	}
-	if c.flight.callers--; c.flight.callers == 0 {
+	c.flight.callers--
+	if c.flight.callers == 0 {
 		c.flight.cancel()
 	}
 	return failure
 }
 
-// drain holds a lane until nobody waits.
-func (q *Queue[Q, R]) drain() {
-	for {
-		ctx, cancel := context.WithCancel(context.Background())
-		calls := q.take(cancel)
-		if len(calls) == 0 {
-			cancel()
-			return
+// dispatch sends what should leave now, and sets the timer for the rest. The
+// caller holds mu.
+func (q *Queue[Q, R]) dispatch(now time.Time) {
+	if len(q.waiting) >= DefaultOps {
+		q.sendBatch(now)
+	}
+	if len(q.waiting) == 0 {
+		return
+	}
+	due := q.waiting[0].queued.Add(q.pace.wait(len(q.waiting), q.CallCost, now))
+	switch {
+	case !due.After(now):
+		for len(q.waiting) > 0 {
+			q.sendBatch(now)
 		}
-		requests := make([]Q, len(calls))
-		for i, c := range calls {
-			requests[i] = c.request
-		}
-		replies, err := q.Send(withFirstSampledSpan(ctx, calls), requests)
-		cancel()
-		for i, c := range calls {
-			if c.err = err; i < len(replies) {
-				c.reply = replies[i]
-			}
-			close(c.done)
-		}
+	case q.timer == nil:
+		q.timer, q.timerAt = time.AfterFunc(due.Sub(now), q.onTimer), due
+	case q.timerAt.IsZero() || due.Before(q.timerAt):
+		q.timer.Reset(due.Sub(now))
+		q.timerAt = due
 	}
 }
 
-// take returns the next batch, or gives up the lane.
-func (q *Queue[Q, R]) take(cancel context.CancelFunc) []*call[Q, R] {
+func (q *Queue[Q, R]) onTimer() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	q.timerAt = time.Time{}
+	q.dispatch(time.Now())
+}
+
+// sendBatch takes at least one call from the queue. The caller holds mu.
+func (q *Queue[Q, R]) sendBatch(now time.Time) {
 	calls := make([]*call[Q, R], 0, min(len(q.waiting), DefaultOps))
-	f, place, taken := &flight{cancel: cancel}, q.Plan(), 0
+	place, left := q.Plan(), q.waiting[:0]
 	for _, c := range q.waiting {
-		placement := place(c.request)
-		if placement == NextBatch && len(calls) > 0 {
-			break
-		}
-		taken++
-		if placement == InBatch {
-			c.flight, calls = f, append(calls, c)
-		} else {
+		switch placement := place(c.request); {
+		case placement == InBatch:
+			calls = append(calls, c)
+		case placement == NextBatch && len(calls) > 0:
+			left = append(left, c)
+		default:
+			c.err = ErrSendAlone
 			close(c.done)
 		}
 	}
-	if q.waiting = slices.Delete(q.waiting, 0, taken); len(q.waiting) > 0 {
-		q.watchForStall()
-	} else if q.stalled != nil {
-		q.stalled.Stop()
+	clear(q.waiting[len(left):])
+	q.waiting = left
+	if len(calls) == 0 {
+		return
 	}
-	if f.callers = len(calls); f.callers == 0 {
-		q.busy--
+	ctx, cancel := context.WithCancel(context.Background())
+	f := &flight{callers: len(calls), cancel: cancel}
+	for _, c := range calls {
+		c.flight = f
 	}
-	return calls
+	q.pace.sent(len(calls), now)
+	go func() {
+		defer cancel()
+		q.send(ctx, calls, now)
+	}()
+}
+
+func (q *Queue[Q, R]) send(ctx context.Context, calls []*call[Q, R], sent time.Time) {
+	if deadline, ok := latestDeadline(calls); ok {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadline(ctx, deadline)
+		defer cancel()
+	}
+	requests := make([]Q, len(calls))
+	for i, c := range calls {
+		requests[i] = c.request
+	}
+	replies, err := q.Send(withFirstSampledSpan(ctx, calls), requests)
+	q.end(len(calls), sent, err)
+	for i, c := range calls {
+		if err == nil {
+			c.reply = replies[i]
+		}
+		c.err = err
+		close(c.done)
+	}
+}
+
+// latestDeadline reports false unless every call has a deadline.
+func latestDeadline[Q, R any](calls []*call[Q, R]) (latest time.Time, _ bool) {
+	for _, c := range calls {
+		deadline, ok := c.ctx.Deadline()
+		if !ok {
+			return time.Time{}, false
+		}
+		if deadline.After(latest) {
+			latest = deadline
+		}
+	}
+	return latest, true
 }
 
 func withFirstSampledSpan[Q, R any](ctx context.Context, calls []*call[Q, R]) context.Context {

@@ -17,6 +17,7 @@ import (
 	"go.etcd.io/etcd/server/v3/etcdmain"
 	"go.uber.org/zap"
 
+	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/store"
 )
 
@@ -40,13 +41,18 @@ type Cluster struct {
 	Config  clientv3.Config
 	dir     string
 	members []*exec.Cmd
+	links   []*etcdtest.Link
 }
 
-// Start runs members copies of program, or of this program if that is empty.
-func Start(ctx context.Context, program string, members int) (c *Cluster, err error) {
+// Start runs members copies of program, or of this program if that is empty. If
+// roundTrip is set, Config reaches them through links that add it.
+func Start(ctx context.Context, program string, members int, roundTrip time.Duration) (c *Cluster, err error) {
 	for range 3 { // another process can take a port before etcd does
 		c = &Cluster{Config: clientv3.Config{Logger: zap.NewNop()}}
 		if err = c.start(ctx, program, members); err == nil {
+			err = c.moveAway(roundTrip)
+		}
+		if err == nil {
 			return c, nil
 		}
 		log, _ := os.ReadFile(filepath.Join(c.dir, "log"))
@@ -97,6 +103,21 @@ func (c *Cluster) start(ctx context.Context, program string, members int) (err e
 	return c.awaitServing(ctx)
 }
 
+func (c *Cluster) moveAway(roundTrip time.Duration) error {
+	if roundTrip == 0 {
+		return nil
+	}
+	for i, endpoint := range c.Config.Endpoints {
+		link, err := etcdtest.NewLink(strings.TrimPrefix(endpoint, "http://"))
+		if err != nil {
+			return err
+		}
+		link.SetLatency(roundTrip)
+		c.links, c.Config.Endpoints[i] = append(c.links, link), link.Endpoint()
+	}
+	return nil
+}
+
 func freeURLs(n int) (urls []string, err error) {
 	for range n {
 		listener, err := net.Listen("tcp", "127.0.0.1:0")
@@ -124,6 +145,9 @@ func (c *Cluster) awaitServing(ctx context.Context) error {
 
 // Close kills the members and removes their data.
 func (c *Cluster) Close() {
+	for _, link := range c.links {
+		link.Close()
+	}
 	for _, cmd := range c.members {
 		_ = cmd.Process.Kill()
 		_ = cmd.Wait() // reports the kill

@@ -12,41 +12,19 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/peer"
 
+	"github.com/modrev-kv/modrev/internal/cluster/core"
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// kind decides where a call goes and how readily it is abandoned.
-type kind uint8
-
-const (
-	write kind = iota
-	pointRead
-	rangeRead
-	rangeStream
-	stream // that waits for events
-)
-
-func (k kind) unary() bool { return k < rangeStream }
-
-func kindOf(request any) kind {
-	if r, ok := request.(*pb.RangeRequest); ok && len(r.RangeEnd) > 0 {
-		return rangeRead
-	}
-	if fault.ReadOnly(request) {
-		return pointRead
-	}
-	return write
-}
-
-// call is one attempt on one member.
+// call is one attempt on one connection.
 type call struct {
-	kind            kind
-	began, deadline time.Time
-	member          *member
-	token           *string
-	ctx             context.Context // the caller's, cancellable, with the metadata
-	cancel          context.CancelCauseFunc
-	peer            peer.Peer // empty if gRPC opened no stream
+	core.Call
+	traffic traffic
+	conn    *conn
+	token   *string
+	ctx     context.Context // the caller's, cancellable, with the metadata
+	cancel  context.CancelCauseFunc
+	peer    peer.Peer // empty if gRPC opened no stream
 }
 
 // Invoke makes one attempt at a unary call.
@@ -59,21 +37,21 @@ func (c *Cluster) Invoke(ctx context.Context, method string, request, reply any,
 }
 
 func (c *Cluster) invoke(ctx context.Context, token *string, method string, request, reply any, opts ...grpc.CallOption) error {
-	call, failure := c.begin(ctx, kindOf(request), token)
+	call, failure := c.begin(ctx, unaryTraffic(request, opts), token)
 	if failure != nil {
 		return failure
 	}
 	defer call.cancel(nil)
 	opts = append(opts[:len(opts):len(opts)], grpc.Peer(&call.peer))
-	err := call.member.conn.Load().Invoke(call.ctx, method, request, reply, opts...)
-	call.member.untrack(call, err == nil)
+	err := call.conn.Invoke(call.ctx, method, request, reply, opts...)
+	call.conn.member.untrack(call, err == nil && call.Kind != core.Local)
 	if err == nil {
 		return nil
 	}
 	failure = c.explain(ctx, call, err)
 	if call.peer.Addr == nil && neverConnected(err) {
 		if call.ctx.Err() == nil {
-			c.markDown(call.member, err)
+			c.noteFailure(call.conn, err)
 		}
 		return failure.Unsent()
 	}
@@ -87,23 +65,36 @@ func neverConnected(err error) bool {
 	return strings.HasPrefix(message, "connection error") || strings.Contains(message, "while waiting for")
 }
 
-func (c *Cluster) begin(ctx context.Context, kind kind, token *string) (*call, *fault.Error) {
+func (c *Cluster) begin(ctx context.Context, t traffic, token *string) (*call, *fault.Error) {
 	r := c.route.Load()
-	m, failure := c.pick(r, kind)
+	m, failure := c.pick(ctx, r, t)
 	if err := ctx.Err(); err != nil && (failure == nil || failure.Transient) {
 		failure = fault.Classify(ctx, err).Unsent()
 	}
 	if failure != nil {
 		return nil, failure
 	}
-	call := &call{kind: kind, began: time.Now(), member: m, token: token}
-	call.deadline, _ = ctx.Deadline()
-	// The header costs a tenth of a call's memory, so a leader that is well is
-	// spared it. So is a stream, which clientv3 would then end for good.
-	requireLeader := kind.unary() && (m != r.leader || !r.settled)
+	call := &call{Call: core.Call{Kind: t.kind, Unary: t.unary(), Began: time.Now()}, traffic: t, token: token}
+	call.Deadline, _ = ctx.Deadline()
+	// The header takes a tenth of a call's memory, so it is left out where a
+	// leader is sure to be found. Streams go without it too: clientv3 does not
+	// reopen one that it has ended.
+	requireLeader := t.unary() && t.kind != core.Local && (m != r.leader || !r.settled)
 	call.ctx, call.cancel = context.WithCancelCause(withToken(ctx, token, requireLeader))
-	m.track(call)
+	if failure := m.track(call); failure != nil {
+		call.cancel(nil)
+		return nil, failure
+	}
 	return call, nil
+}
+
+// noteFailure takes conn out of use until a probe passes.
+func (c *Cluster) noteFailure(conn *conn, err error) {
+	c.update(func(now time.Time) {
+		if conn.state != nil { // nil if its member has been removed
+			conn.state.Failed(describe(err), isLeaderless(err), now)
+		}
+	})
 }
 
 // explain classifies the failure of a call and acts on what it shows.
@@ -112,8 +103,13 @@ func (c *Cluster) explain(ctx context.Context, call *call, err error) *fault.Err
 	switch {
 	case c.session.expire(call.token, failure):
 		failure.Transient = true
-	case errors.Is(failure, rpctypes.ErrNoLeader), errors.Is(failure, rpctypes.Error(rpctypes.ErrGRPCNotSupportedForLearner)):
-		c.markDown(call.member, err)
+	case errors.Is(failure, rpctypes.ErrNoLeader):
+		c.noteFailure(call.conn, err)
+		if requiresLeader(ctx) && c.route.Load().failure != nil {
+			failure.Transient = false // the caller asked not to wait for an election
+		}
+	case errors.Is(failure, rpctypes.Error(rpctypes.ErrGRPCNotSupportedForLearner)):
+		c.noteFailure(call.conn, err)
 	case failure.Refused || !failure.Transient:
 	case c.ctx.Err() != nil:
 		return fault.Closed()
@@ -132,17 +128,13 @@ func (c *Cluster) NewStream(ctx context.Context, desc *grpc.StreamDesc, method s
 	if err != nil {
 		return nil, err
 	}
-	kind := stream
-	if method == pb.KV_RangeStream_FullMethodName {
-		kind = rangeStream
-	}
-	call, failure := c.begin(ctx, kind, token)
+	call, failure := c.begin(ctx, streamTraffic(method), token)
 	if failure != nil {
 		return nil, failure
 	}
-	context.AfterFunc(call.ctx, func() { call.member.untrack(call, false) })
+	context.AfterFunc(call.ctx, func() { call.conn.member.untrack(call, false) })
 	s := &clientStream{cluster: c, ctx: ctx, call: call}
-	if s.ClientStream, err = call.member.conn.Load().NewStream(call.ctx, desc, method, opts...); err != nil {
+	if s.ClientStream, err = call.conn.NewStream(call.ctx, desc, method, opts...); err != nil {
 		return nil, s.end(err)
 	}
 	return s, nil

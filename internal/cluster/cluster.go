@@ -1,6 +1,8 @@
 // Package cluster is a gRPC connection to an etcd cluster that knows its
 // members. It picks one for each call, signs in, and abandons calls that are
 // stuck on a sick member. It never sends a call twice.
+//
+// Package core makes the decisions. This package does the I/O around it.
 package cluster
 
 import (
@@ -16,6 +18,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/modrev-kv/modrev/internal/cluster/core"
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
@@ -23,49 +26,49 @@ import (
 const defaultDialTimeout = 10 * time.Second
 
 // Cluster implements grpc.ClientConnInterface. Its errors are *fault.Error.
+//
+// Its lock is taken before a member's, and no call takes it on the way to etcd.
 type Cluster struct {
 	cfg     clientv3.Config
-	log     *slog.Logger
+	log     *logger
 	session session
 	route   atomic.Pointer[route]
-	turn    atomic.Uint64 // for round robin
+	turn    atomic.Uint64 // breaks ties between equal members
 
 	ctx     context.Context
 	stop    context.CancelFunc
 	workers sync.WaitGroup
 
-	mu       sync.Mutex // guards what follows, and every member's health
-	members  []*member
-	election election
-	probed   chan struct{} // closed and replaced after each probe
+	mu        sync.Mutex // guards what follows, and all state of package core
+	core      core.Core
+	members   []*member
+	resolving map[string]bool // the endpoints whose names are being looked up
+	reviewed  chan struct{}   // closed and replaced after each review
 }
 
-// New starts to connect, and does not wait.
-func New(cfg clientv3.Config, log *slog.Logger) (*Cluster, error) {
-	if err := checkConfig(cfg); err != nil {
+// New starts to connect, and does not wait. login, if not nil, replaces the
+// credentials in cfg.
+func New(cfg clientv3.Config, login LoginFunc, log *slog.Logger) (*Cluster, error) {
+	if err := checkConfig(cfg, login); err != nil {
 		return nil, err
 	}
 	cfg.DialOptions, cfg.TLS = slices.Clone(cfg.DialOptions), cfg.TLS.Clone()
-	c := &Cluster{cfg: cfg, log: log, probed: make(chan struct{})}
-	c.session.init(cfg)
+	c := &Cluster{cfg: cfg, log: startLogger(log), resolving: map[string]bool{}, reviewed: make(chan struct{})}
+	c.session.init(cfg, login)
 	c.ctx, c.stop = context.WithCancel(context.Background())
 
 	var err error
-	c.mu.Lock()
 	for _, text := range cfg.Endpoints {
-		err = errors.Join(err, c.add(text, true))
-	}
-	c.reroute(time.Now())
-	if err == nil {
-		for _, m := range c.members {
-			c.workers.Go(func() { c.probeLoop(m) })
+		e, parseErr := parseEndpoint(text, cfg.TLS != nil)
+		if err = errors.Join(err, parseErr); parseErr == nil {
+			err = errors.Join(err, c.addEndpoint(e, true))
 		}
 	}
-	c.mu.Unlock()
 	if err != nil {
 		c.Close()
 		return nil, err
 	}
+	c.update(func(time.Time) {})
 	c.workers.Go(c.reviewLoop)
 	if cfg.AutoSyncInterval > 0 {
 		c.workers.Go(c.syncLoop)
@@ -73,29 +76,17 @@ func New(cfg clientv3.Config, log *slog.Logger) (*Cluster, error) {
 	return c, nil
 }
 
-func checkConfig(cfg clientv3.Config) error {
+func checkConfig(cfg clientv3.Config, login LoginFunc) error {
 	switch {
 	case len(cfg.Endpoints) == 0:
 		return fault.Invalid("%w", clientv3.ErrNoAvailableEndpoints)
 	case cfg.Token != "" && (cfg.Username != "" || cfg.Password != ""):
 		return fault.Invalid("%w", clientv3.ErrMutuallyExclusiveCfg)
+	case login != nil && cfg.Token+cfg.Username+cfg.Password != "":
+		return fault.Invalid("WithLogin excludes the Config's Username, Password and Token")
 	case cfg.MaxCallSendMsgSize < 0 || cfg.MaxCallRecvMsgSize < 0:
 		return fault.Invalid("a message size limit is negative")
 	}
-	return nil
-}
-
-// add appends a member unless its endpoint is known. The caller holds mu.
-func (c *Cluster) add(text string, configured bool) error {
-	e, err := parseEndpoint(text, c.cfg.TLS != nil)
-	if err != nil || slices.ContainsFunc(c.members, func(m *member) bool { return m.target == e.target }) {
-		return err
-	}
-	conn, err := dial(e, c.cfg)
-	if err != nil {
-		return err
-	}
-	c.members = append(c.members, newMember(c.ctx, e, conn, configured))
 	return nil
 }
 
@@ -113,22 +104,25 @@ func (c *Cluster) Await(ctx context.Context) error {
 	}
 	for {
 		c.mu.Lock()
-		probed, problems := c.probed, c.problems()
-		ready := slices.ContainsFunc(c.members, func(m *member) bool { return m.health.proven && m.rank != down })
-		hopeless := !slices.ContainsFunc(c.members, func(m *member) bool { return !isTLSFailure(m.health.failure) })
+		reviewed, problems := c.reviewed, c.core.Problems()
+		hopeless := !slices.ContainsFunc(c.members, func(m *member) bool { return !isTLSFailure(m.state.Failure()) })
 		c.mu.Unlock()
 		if hopeless {
 			return fault.Unavailable(problems)
 		}
-		if ready {
-			_, err := c.Authorize(ctx)
-			if err == nil || !fault.Classify(ctx, err).Transient {
+		if c.route.Load().failure == nil {
+			_, err := c.signIn(ctx)
+			switch {
+			case err == nil && c.route.Load().failure == nil: // a sign-in starts a new vote
+				return nil
+			case err != nil && !fault.IsTransient(err):
 				return err
+			case err != nil:
+				problems = err.Error()
 			}
-			problems = err.Error()
 		}
 		select {
-		case <-probed:
+		case <-reviewed:
 		case <-ctx.Done():
 			return fmt.Errorf("%w: %w", ctx.Err(), fault.Unavailable(problems))
 		}
@@ -139,16 +133,7 @@ func isTLSFailure(err error) bool {
 	return err != nil && strings.Contains(err.Error(), "tls: ")
 }
 
-// problems says what is wrong with each member. The caller holds mu.
-func (c *Cluster) problems() string {
-	lines := make([]string, len(c.members))
-	for i, m := range c.members {
-		lines[i] = m.name + ": " + m.health.problem()
-	}
-	return strings.Join(lines, "; ")
-}
-
-// Endpoints returns the members' endpoints.
+// Endpoints returns the members' endpoints, each once.
 func (c *Cluster) Endpoints() []string {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -156,7 +141,7 @@ func (c *Cluster) Endpoints() []string {
 	for i, m := range c.members {
 		names[i] = m.name
 	}
-	return names
+	return slices.Compact(names)
 }
 
 // Close fails the calls in flight and waits for the Cluster's goroutines.
@@ -164,9 +149,11 @@ func (c *Cluster) Close() {
 	c.mu.Lock()
 	c.stop()
 	c.route.Store(&route{failure: fault.Closed().Unsent()})
+	members := c.members
 	c.mu.Unlock()
-	c.workers.Wait()
-	for _, m := range c.members {
-		m.disconnect(nil, fault.Closed())
+	for _, m := range members {
+		m.close(fault.Closed())
 	}
+	c.workers.Wait()
+	c.log.close()
 }

@@ -12,10 +12,11 @@ import (
 
 // endpoint is one entry of Config.Endpoints, understood.
 type endpoint struct {
-	name   string // tidied, in a form that clientv3 accepts too
-	target string // for grpc.NewClient
-	socket string // the file name of a unix socket
-	secure bool
+	name       string // tidied, in a form that clientv3 accepts too
+	target     string // for grpc.NewClient
+	socket     string // the file name of a unix socket
+	host, port string // empty for a socket
+	secure     bool
 }
 
 // parseEndpoint follows clientv3: https and unixs always use TLS, http never
@@ -52,6 +53,7 @@ func parseEndpoint(text string, haveTLS bool) (endpoint, error) {
 		return endpoint{}, fault.Invalid("endpoint %q %s", text, problem)
 	}
 	e := endpoint{name: address, target: "passthrough:///" + url.PathEscape(address), secure: haveTLS}
+	e.host, e.port, _ = net.SplitHostPort(address) // it has been checked
 	if hasScheme {
 		e.name, e.secure = scheme+"://"+address, scheme == "https"
 	}

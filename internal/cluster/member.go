@@ -1,142 +1,184 @@
 package cluster
 
 import (
-	"cmp"
-	"context"
 	"math"
+	"net/netip"
 	"sync"
 	"sync/atomic"
-	"time"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/backoff"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/connectivity"
 
+	"github.com/modrev-kv/modrev/internal/cluster/core"
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 const (
-	defaultSendLimit = 2 << 20
-	// Fixed windows spare the pings with which gRPC would size them, and bound
-	// what an unread stream holds.
-	streamWindow     = 2 << 20
-	connectionWindow = 16 << 20
+	// maxConns bounds the connections to one member. Beyond it, calls wait for a
+	// stream on one of them.
+	maxConns = 256
+	// assumedStreams go on one connection while the server's limit is unknown.
+	assumedStreams = 15
 )
 
-// member is one endpoint, its connection and the calls in flight on it.
+// member is one address of an endpoint, and the connections to it.
 type member struct {
 	endpoint
-	configured bool // false if AutoSyncInterval found it
-	conn       atomic.Pointer[grpc.ClientConn]
-	ctx        context.Context // ends the probes
-	stop       context.CancelFunc
-	probeNow   chan struct{}
-	health     health // guarded by Cluster.mu
-	rank       rank   // as last routed; guarded by Cluster.mu
-	reported   bool   // logged as set aside; guarded by Cluster.mu
+	cluster    *Cluster
+	address    netip.Addr // valid if the endpoint's name has several
+	configured bool       // false if AutoSyncInterval found it
+	state      *core.Member
 
-	mu       sync.Mutex
+	streamLimit            atomic.Int64 // the server's, for one connection; 0 if unknown
+	openCalls, openStreams atomic.Int64
+
+	mu     sync.Mutex
+	main   *conn
+	conns  []*conn      // main among them
+	closed *fault.Error // why it takes no more calls, or nil
+}
+
+// conn is one connection and the calls in flight on it.
+type conn struct {
+	*grpc.ClientConn
+	member *member
+	meter  meter
+	state  *core.Conn // nil until the next review; guarded by Cluster.mu
+
+	// The member's lock guards the rest.
+	use      core.Use
+	retired  bool
 	calls    map[*call]struct{}
-	used     bool      // a call awaited an answer since the last probe
-	answered time.Time // when a unary call last succeeded
+	activity core.Activity
 }
 
-func newMember(ctx context.Context, e endpoint, conn *grpc.ClientConn, configured bool) *member {
-	m := &member{endpoint: e, configured: configured, probeNow: make(chan struct{}, 1), calls: map[*call]struct{}{}}
-	m.ctx, m.stop = context.WithCancel(ctx)
-	m.conn.Store(conn)
-	return m
+// load counts the calls that compete with one of the given kind.
+func (m *member) load(kind core.Kind) *atomic.Int64 {
+	if kind == core.Stream {
+		return &m.openStreams
+	}
+	return &m.openCalls
 }
 
-func dial(e endpoint, cfg clientv3.Config) (*grpc.ClientConn, error) {
-	transport := insecure.NewCredentials()
-	if e.secure {
-		transport = credentials.NewTLS(cfg.TLS)
+// addConn makes a connection, which is dialled when first used. The caller holds mu.
+func (m *member) addConn(use core.Use) (*conn, error) {
+	c := &conn{member: m, use: use, calls: map[*call]struct{}{}}
+	var err error
+	if c.ClientConn, err = dial(c); err != nil {
+		return nil, err
 	}
-	opts := []grpc.DialOption{
-		grpc.WithTransportCredentials(transport),
-		grpc.WithStaticStreamWindowSize(streamWindow),
-		grpc.WithStaticConnWindowSize(connectionWindow),
-		grpc.WithConnectParams(grpc.ConnectParams{
-			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 500 * time.Millisecond},
-			MinConnectTimeout: redialAfter,
-		}),
-		grpc.WithDefaultCallOptions(
-			grpc.MaxCallSendMsgSize(cmp.Or(cfg.MaxCallSendMsgSize, defaultSendLimit)),
-			grpc.MaxCallRecvMsgSize(cmp.Or(cfg.MaxCallRecvMsgSize, math.MaxInt32))),
-	}
-	if e.socket != "" && (cfg.TLS == nil || cfg.TLS.ServerName == "") {
-		opts = append(opts, grpc.WithAuthority(e.socket))
-	}
-	if cfg.DialKeepAliveTime > 0 {
-		opts = append(opts, grpc.WithKeepaliveParams(keepalive.ClientParameters{
-			Time: cfg.DialKeepAliveTime, Timeout: cfg.DialKeepAliveTimeout, PermitWithoutStream: cfg.PermitWithoutStream,
-		}))
-	}
-	opts = append(opts, cfg.DialOptions...)
-	// Last, so that no service config can make gRPC resend a write.
-	conn, err := grpc.NewClient(e.target, append(opts, grpc.WithDisableRetry())...)
-	if err != nil {
-		return nil, fault.Invalid("endpoint %q: %w", e.name, err)
-	}
-	return conn, nil
+	m.conns = append(m.conns, c)
+	return c, nil
 }
 
-// disconnect fails the calls in flight with cause and closes the connection.
-// Later calls use next, if there is one.
-func (m *member) disconnect(next *grpc.ClientConn, cause *fault.Error) {
-	old := m.conn.Load()
-	m.abandon(func(*call) *fault.Error { return cause })
-	if next != nil {
-		m.conn.Store(next)
-	}
-	_ = old.Close() // fails only if already closed
-}
-
-// abandon cancels each call in flight for which why returns a cause.
-func (m *member) abandon(why func(*call) *fault.Error) {
+// track puts call on one of m's connections.
+func (m *member) track(call *call) *fault.Error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	for c := range m.calls {
-		if cause := why(c); cause != nil {
-			c.cancel(cause)
+	if m.closed != nil {
+		return m.closed.Unsent()
+	}
+	conn := m.connFor(call.traffic)
+	call.conn = conn
+	conn.calls[call] = struct{}{}
+	conn.activity.Uploading += call.traffic.upload
+	conn.activity.Used = conn.activity.Used || call.Kind != core.Stream
+	m.load(call.Kind).Add(1)
+	return nil
+}
+
+// untrack ends a call. answered says that it took a quorum and succeeded.
+func (m *member) untrack(call *call, answered bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	conn := call.conn
+	delete(conn.calls, call)
+	conn.activity.Uploading -= call.traffic.upload
+	conn.activity.Answered = conn.activity.Answered || answered
+	m.load(call.Kind).Add(-1)
+}
+
+// connFor chooses a connection, or makes one. A stream waits for its connection
+// to be dialled. A unary call does not, and uses main meanwhile.
+func (m *member) connFor(t traffic) *conn {
+	room := math.MaxInt
+	if limit := int(m.streamLimit.Load()); limit > 0 {
+		room = max(limit-1, 1) // one stream is kept for the probe
+	} else if !t.unary() {
+		room = assumedStreams
+	}
+	use := t.use
+	if use == core.Main {
+		if len(m.main.calls) < room {
+			return m.main
+		}
+		use = core.Overflow
+	}
+	conn := m.connWithRoom(use, room)
+	if t.unary() && conn.GetState() != connectivity.Ready {
+		conn.Connect()
+		return m.main
+	}
+	return conn
+}
+
+func (m *member) connWithRoom(use core.Use, room int) *conn {
+	last := m.main
+	for _, conn := range m.conns {
+		if conn.use != use || conn.retired {
+			continue
+		}
+		if len(conn.calls) < room {
+			return conn
+		}
+		last = conn
+	}
+	if len(m.conns) >= maxConns && last != m.main {
+		return last
+	}
+	if conn, err := m.addConn(use); err == nil { // the same options have dialled before
+		return conn
+	}
+	return last
+}
+
+func (m *member) mainConn() *conn {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.main
+}
+
+// close fails the calls in flight with cause, and closes the connections.
+func (m *member) close(cause *fault.Error) {
+	m.mu.Lock()
+	m.closed = cause
+	conns := m.conns
+	for _, conn := range conns {
+		for call := range conn.calls {
+			call.cancel(cause)
 		}
 	}
-}
-
-func (m *member) track(c *call) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.calls[c] = struct{}{}
-	m.used = m.used || c.kind != stream
-}
-
-func (m *member) untrack(c *call, answered bool) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	delete(m.calls, c)
-	if answered {
-		m.answered = time.Now()
+	m.mu.Unlock()
+	for _, conn := range conns {
+		conn.close()
 	}
 }
 
-func (m *member) lastAnswer() time.Time {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	return m.answered
+func (c *conn) close() {
+	_ = c.Close() // fails only if already closed
 }
 
-// takeUsed reports whether a call has awaited an answer since it was last called.
-func (m *member) takeUsed() bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	used := m.used
-	m.used = false
-	for c := range m.calls {
-		m.used = m.used || c.kind != stream
-	}
-	return used
+func (c *conn) noteAnswer() {
+	c.member.mu.Lock()
+	defer c.member.mu.Unlock()
+	c.activity.Answered = true
+}
+
+// takeActivity returns what has happened since it was last called. The caller
+// holds the member's lock.
+func (c *conn) takeActivity() core.Activity {
+	a := c.activity
+	a.Open, a.Received, a.Streaming = len(c.calls), c.meter.received.Swap(false), c.meter.streaming.Swap(false)
+	c.activity = core.Activity{Uploading: a.Uploading, Used: a.Open > 0 && c.use != core.Streams}
+	return a
 }

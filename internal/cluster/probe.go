@@ -8,134 +8,101 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
-	grpcstatus "google.golang.org/grpc/status"
+	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/status"
 
+	"github.com/modrev-kv/modrev/internal/cluster/core"
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-const (
-	busyProbeInterval = 200 * time.Millisecond
-	idleProbeInterval = time.Second
-)
-
-func (c *Cluster) probeLoop(m *member) {
-	lastGood := time.Now()
-	for m.ctx.Err() == nil {
-		prompt, err := c.probe(m)
-		switch {
-		case err == nil:
-			lastGood = time.Now()
-		case m.ctx.Err() == nil && min(time.Since(lastGood), time.Since(m.lastAnswer())) >= redialAfter:
-			// The connection may be black-holed, or lead through a load
-			// balancer to a sick member.
-			if next, err := dial(m.endpoint, c.cfg); err == nil {
-				m.disconnect(next, fault.Unavailable("no answer from "+m.name))
-			}
-			lastGood = time.Now()
+// probe makes the member at the end of conn prove that it has a quorum and is
+// applying. If conn speaks for the member, it also asks who leads. A probe has
+// no timeout: the core knows how long it has been open, and what that means.
+func (c *Cluster) probe(conn *conn, speaksForMember bool) {
+	p := prober{conn: conn, token: c.session.token.Load()}
+	p.ctx = withToken(c.ctx, p.token, true)
+	result, err := p.run(speaksForMember)
+	c.update(func(now time.Time) {
+		if p.refusal != nil && !c.core.Foreign(conn.member.state) {
+			c.session.expire(p.token, p.refusal)
 		}
-		m.awaitNextProbe(prompt)
-	}
-}
-
-func (m *member) awaitNextProbe(mayIdle bool) {
-	for range idleProbeInterval / busyProbeInterval {
-		select {
-		case <-time.After(busyProbeInterval):
-			if used := m.takeUsed(); used || !mayIdle {
-				return
-			}
-		case <-m.probeNow:
-			return
-		case <-m.ctx.Done():
-			return
-		}
-	}
-}
-
-// probe makes the member prove that it has a quorum and is applying, with a
-// linearizable member list, and then asks it who leads. Pings, the health
-// service and Status alone all succeed on a member that is cut off or stalled.
-func (c *Cluster) probe(m *member) (prompt bool, err error) {
-	ctx, cancel := context.WithTimeout(m.ctx, redialAfter)
-	defer cancel()
-	token := c.session.token.Load()
-	ctx = withToken(ctx, token, true)
-
-	late, unknownCalls := false, 0
-	step := func(call func() error) error {
-		c.mu.Lock()
-		m.health.waiting = time.Now()
-		c.mu.Unlock()
-		err := call()
-		c.mu.Lock()
-		late = late || m.health.silence(time.Now(), m.lastAnswer()) > slowAfter
-		c.mu.Unlock()
-		if grpcstatus.Code(err) == codes.Unimplemented {
-			if unknownCalls++; unknownCalls == 2 {
-				return errors.New("it speaks gRPC, but is not etcd")
+		if err != nil {
+			result.Failure, result.Leaderless = describe(err), isLeaderless(err)
+			// A server that rejects our certificate may close before its alert is
+			// read, so the next error can say less than the last.
+			if last := conn.member.state.Failure(); isTLSFailure(last) && !isTLSFailure(err) && !result.Leaderless {
+				result.Failure = last
 			}
 		}
-		return c.probeFailure(ctx, token, err)
-	}
-	var list *pb.MemberListResponse
-	var status *pb.StatusResponse
-	err = step(func() (err error) {
-		list, err = pb.NewClusterClient(m.conn.Load()).MemberList(ctx, &pb.MemberListRequest{Linearizable: true})
-		return err
+		c.core.ProbeEnded(conn.state, result, now)
 	})
-	if err == nil {
-		err = step(func() (err error) {
-			status, err = pb.NewMaintenanceClient(m.conn.Load()).Status(ctx, &pb.StatusRequest{})
-			return err
-		})
-	}
-
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if m.ctx.Err() != nil {
-		return false, m.ctx.Err()
-	}
-	m.health.record(list, status, late, err)
-	c.reroute(time.Now())
-	close(c.probed)
-	c.probed = make(chan struct{})
-	return m.rank == well, err
 }
 
-// probeFailure returns nil for errors that only a working member gives, such
-// as a refusal to tell this user its status.
-func (c *Cluster) probeFailure(ctx context.Context, token *string, err error) error {
-	if err == nil {
-		return nil
-	}
-	failure := fault.Classify(ctx, err)
-	c.session.expire(token, failure)
-	switch {
-	case errors.Is(failure, context.DeadlineExceeded):
-		return errors.New("no answer")
-	case failure.Transient && !errors.Is(failure, rpctypes.ErrLeaderChanged):
-		return err
-	default:
-		return nil
-	}
+type prober struct {
+	ctx     context.Context
+	conn    *conn
+	token   *string
+	refusal *fault.Error // of the token, if etcd refused it
 }
 
-func (h *health) record(list *pb.MemberListResponse, status *pb.StatusResponse, late bool, err error) {
-	h.waiting, h.late = time.Time{}, late
-	// A server that rejects our certificate may close before its alert is
-	// read, so the next error can say less than the last.
-	if err == nil || !isTLSFailure(h.failure) || isTLSFailure(err) {
-		h.failure = err
-	}
+func (p *prober) run(askStatus bool) (core.Probe, error) {
+	connected, began := p.conn.GetState() == connectivity.Ready, time.Now()
+	header, err := p.proveQuorum()
 	if err != nil {
-		return
+		return core.Probe{}, err
 	}
-	h.proven = true
-	header := list.GetHeader()
-	if status != nil {
-		header, h.leader = status.Header, status.Leader
+	result := core.Probe{Latency: time.Since(began)}
+	if askStatus {
+		p.conn.noteAnswer()
+		began = time.Now()
+		reply, err := pb.NewMaintenanceClient(p.conn).Status(p.ctx, &pb.StatusRequest{})
+		if err == nil {
+			header, result.Leader = reply.Header, reply.Leader
+		} else if isLeaderless(err) {
+			return core.Probe{}, err
+		}
+		if !connected {
+			result.Latency = time.Since(began) // the first call's time included the dial
+		}
 	}
-	if header != nil {
-		h.clusterID, h.id, h.term = header.ClusterId, header.MemberId, header.RaftTerm
+	result.ClusterID, result.MemberID, result.Term = header.GetClusterId(), header.GetMemberId(), header.GetRaftTerm()
+	return result, nil
+}
+
+// proveQuorum makes a linearizable read. Pings, the health service and Status
+// all succeed on a member that is cut off or stalled. The header is nil if the
+// member made the read and then refused to show this user the result.
+func (p *prober) proveQuorum() (*pb.ResponseHeader, error) {
+	for {
+		// Any user may list the members. But grpc-proxy answers that by itself, and
+		// a gateway may forbid it, so then a key is read.
+		list, err := pb.NewClusterClient(p.conn).MemberList(p.ctx, &pb.MemberListRequest{Linearizable: true})
+		header := list.GetHeader()
+		if header.GetClusterId() == 0 && !fault.FromEtcd(err) && status.Code(err) != codes.Unavailable {
+			var reply *pb.RangeResponse
+			reply, err = pb.NewKVClient(p.conn).Range(p.ctx, &pb.RangeRequest{Key: []byte{0}, CountOnly: true})
+			header = reply.GetHeader()
+		}
+		if err == nil {
+			return header, nil
+		}
+		switch failure := fault.Classify(p.ctx, err); {
+		case errors.Is(failure, rpctypes.ErrLeaderChanged):
+			// There is a new leader to ask.
+		case fault.FromEtcd(err) && errors.Is(failure, fault.ErrPermission):
+			p.refusal = failure
+			return nil, nil
+		case status.Code(err) == codes.Unimplemented:
+			return nil, errors.New("it is not etcd: " + rpctypes.ErrorDesc(err))
+		default:
+			return nil, err
+		}
 	}
 }
+
+func isLeaderless(err error) bool {
+	return rpctypes.ErrorDesc(err) == rpctypes.ErrNoLeader.Error()
+}
+
+// describe strips gRPC's preamble from an error.
+func describe(err error) error { return errors.New(rpctypes.ErrorDesc(err)) }

@@ -3,6 +3,8 @@ package cluster
 import (
 	"context"
 	"errors"
+	"fmt"
+	"slices"
 	"sync/atomic"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -13,27 +15,47 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
+// Login is a user's name and password, or else a token.
+type Login struct{ Username, Password, Token string }
+
+// LoginFunc supplies the Login for each sign-in.
+type LoginFunc func(context.Context) (Login, error)
+
 // session holds the auth token.
 type session struct {
 	token     atomic.Pointer[string] // nil: must sign in; empty: none is needed
-	renewable bool
+	login     LoginFunc              // nil if the token never changes
+	usesToken atomic.Bool            // the last Login was a token
+
 	signing   chan struct{} // one sign-in at a time: each costs etcd a bcrypt
+	lastToken string        // guarded by signing
 }
 
-func (s *session) init(cfg clientv3.Config) {
-	s.renewable = cfg.Username != "" && cfg.Password != ""
-	s.signing = make(chan struct{}, 1)
-	if !s.renewable {
+func (s *session) init(cfg clientv3.Config, login LoginFunc) {
+	s.login, s.signing = login, make(chan struct{}, 1)
+	if cfg.Username != "" && cfg.Password != "" {
+		s.login = func(context.Context) (Login, error) {
+			return Login{Username: cfg.Username, Password: cfg.Password}, nil
+		}
+	}
+	if s.login == nil {
 		s.token.Store(&cfg.Token)
+		s.usesToken.Store(cfg.Token != "")
 	}
 }
 
-// expire drops the token used if failure blames it, and reports whether
-// signing in again may help.
+// UsesToken reports whether the Cluster was given a token, and not a password.
+func (c *Cluster) UsesToken() bool { return c.session.usesToken.Load() }
+
+// expire drops the token used if failure blames it, and reports whether another
+// attempt may be accepted.
 func (s *session) expire(used *string, failure *fault.Error) bool {
-	blamed := errors.Is(failure, rpctypes.ErrInvalidAuthToken) ||
-		errors.Is(failure, rpctypes.ErrAuthOldRevision) || errors.Is(failure, rpctypes.ErrUserEmpty)
-	if !blamed || !s.renewable {
+	outdated := errors.Is(failure, rpctypes.ErrAuthOldRevision)
+	if s.login == nil {
+		// A certificate's user is looked up afresh for each attempt.
+		return outdated && !s.usesToken.Load()
+	}
+	if !outdated && !errors.Is(failure, rpctypes.ErrInvalidAuthToken) && !errors.Is(failure, rpctypes.ErrUserEmpty) {
 		return false
 	}
 	s.token.CompareAndSwap(used, nil)
@@ -56,30 +78,82 @@ func (c *Cluster) signIn(ctx context.Context) (*string, error) {
 	if token := s.token.Load(); token != nil {
 		return token, nil
 	}
-	request := &pb.AuthenticateRequest{Name: c.cfg.Username, Password: c.cfg.Password}
-	var reply pb.AuthenticateResponse
-	err := c.invoke(ctx, nil, pb.Auth_Authenticate_FullMethodName, request, &reply)
-	if err != nil && !errors.Is(err, rpctypes.ErrAuthNotEnabled) {
+	token, err := c.fetchToken(ctx)
+	if err != nil {
 		return nil, fault.Classify(ctx, err).Unsent()
 	}
-	s.token.Store(&reply.Token)
-	return &reply.Token, nil
+	s.lastToken = token
+	s.token.Store(&token)
+	c.update(c.core.SignedIn)
+	return &token, nil
 }
 
-// Authorize returns ctx with the token, for a call on another connection.
-func (c *Cluster) Authorize(ctx context.Context) (context.Context, error) {
-	token, err := c.signIn(ctx)
-	return withToken(ctx, token, false), err
+func (c *Cluster) fetchToken(ctx context.Context) (string, error) {
+	if c.ctx.Err() != nil {
+		return "", fault.Closed()
+	}
+	s := &c.session
+	login, err := s.login(ctx)
+	switch {
+	case err != nil:
+		return "", &fault.Error{Class: fault.ErrUnavailable, Cause: fmt.Errorf("getting a login: %w", err), Transient: true}
+	case login.Token != "" && login.Username+login.Password != "", login.Token == "" && (login.Username == "" || login.Password == ""):
+		return "", &fault.Error{Class: fault.ErrInvalid, Cause: errors.New("a Login has either a Token, or a Username and a Password")}
+	case login.Token != "" && login.Token == s.lastToken:
+		// etcd has just refused this one. The next call may try it again.
+		s.token.Store(&login.Token)
+		return "", rpctypes.ErrGRPCInvalidAuthToken
+	}
+	s.usesToken.Store(login.Token != "")
+	if login.Token != "" {
+		return login.Token, nil
+	}
+	var reply pb.AuthenticateResponse
+	err = c.invoke(ctx, nil, pb.Auth_Authenticate_FullMethodName, &pb.AuthenticateRequest{Name: login.Username, Password: login.Password}, &reply)
+	if errors.Is(err, rpctypes.ErrAuthNotEnabled) {
+		return "", nil
+	}
+	return reply.Token, err
+}
+
+// Direct runs call, which goes to one member on a connection that the caller
+// has chosen, with the token in its context. If etcd refuses the token, Direct
+// renews it and runs call again. It returns call's own error.
+func (c *Cluster) Direct(ctx context.Context, call func(context.Context) error) error {
+	const attempts = 3
+	for attempt := 1; ; attempt++ {
+		token, signInErr := c.signIn(ctx)
+		if signInErr != nil && !fault.IsTransient(signInErr) {
+			return signInErr
+		}
+		// Without a quorum nobody can sign in, but the member may need no token.
+		err := call(withToken(ctx, token, false))
+		if err == nil || signInErr != nil || attempt == attempts || !c.session.expire(token, fault.Classify(ctx, err)) {
+			return err
+		}
+	}
 }
 
 // withToken adds the metadata of a call. With requireLeader, a member that
 // has no leader refuses at once, which leaves the outcome certain.
 func withToken(ctx context.Context, token *string, requireLeader bool) context.Context {
 	if token != nil && *token != "" {
-		ctx = metadata.AppendToOutgoingContext(ctx, rpctypes.TokenFieldNameGRPC, *token)
+		if md, ok := metadata.FromOutgoingContext(ctx); ok {
+			// etcd reads the first token, and the caller's may be for another service.
+			md.Set(rpctypes.TokenFieldNameGRPC, slices.Insert(md.Get(rpctypes.TokenFieldNameGRPC), 0, *token)...)
+			ctx = metadata.NewOutgoingContext(ctx, md)
+		} else {
+			ctx = metadata.AppendToOutgoingContext(ctx, rpctypes.TokenFieldNameGRPC, *token)
+		}
 	}
 	if requireLeader {
 		ctx = metadata.AppendToOutgoingContext(ctx, rpctypes.MetadataRequireLeaderKey, rpctypes.MetadataHasLeader)
 	}
 	return ctx
+}
+
+// requiresLeader reports whether the caller used clientv3.WithRequireLeader.
+func requiresLeader(ctx context.Context) bool {
+	md, _ := metadata.FromOutgoingContext(ctx)
+	return slices.Contains(md.Get(rpctypes.MetadataRequireLeaderKey), rpctypes.MetadataHasLeader)
 }

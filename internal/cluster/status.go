@@ -10,31 +10,34 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/telemetry"
 )
+
+// statusTimeout bounds the wait for a member's status.
+const statusTimeout = 2 * time.Second
 
 // Report is what one member said of itself.
 type Report struct {
 	Endpoint  string
+	Address   string             // empty unless the endpoint's name has several
 	ClusterID uint64             // 0 if unknown, or foreign
 	Status    *pb.StatusResponse // nil if it did not say
 	Healthy   bool
 	Err       error // why Status is nil or Healthy is false
 }
 
-// Reports asks every member for its status, and waits silentAfter at most, or
+// Reports asks every member for its status, and waits statusTimeout at most, or
 // half the time to the deadline, so that one silent member does not fail it.
 func (c *Cluster) Reports(ctx context.Context) ([]Report, error) {
 	if c.ctx.Err() != nil {
 		return nil, fault.Closed()
 	}
-	wait := silentAfter
+	wait := statusTimeout
 	if deadline, ok := ctx.Deadline(); ok {
 		wait = min(wait, time.Until(deadline)/2)
 	}
 	limited, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()
-	// Without a quorum nobody can sign in; each member's refusal then says so.
-	limited, _ = c.Authorize(limited)
 
 	c.mu.Lock()
 	members := slices.Clone(c.members)
@@ -49,29 +52,42 @@ func (c *Cluster) Reports(ctx context.Context) ([]Report, error) {
 }
 
 func (c *Cluster) report(ctx context.Context, m *member) Report {
-	status, err := pb.NewMaintenanceClient(m.conn.Load()).Status(ctx, &pb.StatusRequest{})
+	r := m.newReport()
+	err := c.Direct(ctx, func(ctx context.Context) (err error) {
+		r.Status, err = pb.NewMaintenanceClient(m.mainConn()).Status(ctx, &pb.StatusRequest{})
+		return err
+	})
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	r := Report{Endpoint: m.name, Status: status, Healthy: m.rank == well || !m.health.proven && m.rank == slow}
-	if id := status.GetHeader().GetClusterId(); !m.health.foreign && (id != 0 || r.Healthy) {
-		r.ClusterID = cmp.Or(id, m.health.clusterID) // some versions tell only root their status
+	r.Healthy = m.state.Problem() == "" || m.state.Pending()
+	if id := r.Status.GetHeader().GetClusterId(); !c.core.Foreign(m.state) && (id != 0 || r.Healthy) {
+		r.ClusterID = cmp.Or(c.core.ClusterID(), id) // some versions tell only root their status
 	}
 	if err != nil {
 		failure := fault.Classify(context.WithoutCancel(ctx), err)
 		r.Healthy, r.Err = r.Healthy && !failure.Transient, failure
 	} else if !r.Healthy {
-		r.Err = fault.Unavailable(m.health.problem())
+		r.Err = fault.Unavailable(m.state.Problem())
 	}
 	return r
 }
 
-// Health says, by endpoint, which members are well.
-func (c *Cluster) Health() map[string]bool {
+func (m *member) newReport() Report {
+	r := Report{Endpoint: m.name}
+	if m.address.IsValid() {
+		r.Address = m.address.String()
+	}
+	return r
+}
+
+// Health says which members are healthy, without asking them.
+func (c *Cluster) Health() []telemetry.MemberHealth {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	health := make(map[string]bool, len(c.members))
-	for _, m := range c.members {
-		health[m.name] = m.rank == well
+	health := make([]telemetry.MemberHealth, len(c.members))
+	for i, m := range c.members {
+		r := m.newReport()
+		health[i] = telemetry.MemberHealth{Endpoint: r.Endpoint, Address: r.Address, Healthy: m.state.Problem() == ""}
 	}
 	return health
 }

@@ -62,6 +62,15 @@ func Classify(ctx context.Context, err error) *Error {
 	return &e
 }
 
+// FromEtcd reports whether err is one that etcd gives, and a gateway would not.
+func FromEtcd(err error) bool {
+	if err == nil {
+		return false
+	}
+	_, known := byMessage[rpctypes.ErrorDesc(err)]
+	return known
+}
+
 func byCode(code codes.Code, message string) Error {
 	switch {
 	case strings.HasPrefix(message, "trying to send message larger than max"):

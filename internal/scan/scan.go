@@ -96,7 +96,8 @@ func (s *Scanner) Page(ctx context.Context, q Query, limit int64) (Page, error) 
 }
 
 func (s *Scanner) collect(ctx context.Context, q Query, limit int64) (Page, error) {
-	pieces := s.Pieces(ctx, q)
+	// The caller holds all of it anyway, so larger pieces save round trips.
+	pieces := s.pieces(ctx, q, sizer{keys: maxFirstPageKeys, bytes: maxPieceBytes / 2, cap: s.pieceLimit})
 	if limit > 0 {
 		pieces = s.requests(ctx, q, limit, sizer{keys: limit, bytes: math.MaxInt32})
 	}
@@ -116,10 +117,14 @@ func (s *Scanner) collect(ctx context.Context, q Query, limit int64) (Page, erro
 
 // Pieces yields all of q in pages of a few megabytes, and at least one.
 func (s *Scanner) Pieces(ctx context.Context, q Query) iter.Seq2[Page, error] {
+	return s.pieces(ctx, q, sizer{keys: firstPieceKeys, bytes: pieceBytes, cap: s.pieceLimit})
+}
+
+func (s *Scanner) pieces(ctx context.Context, q Query, size sizer) iter.Seq2[Page, error] {
 	return func(yield func(Page, error) bool) {
 		// A stream tells its revision and count only at its end, so the first
 		// piece is asked for plainly.
-		size := sizer{keys: firstPieceKeys, bytes: pieceBytes, cap: s.pieceLimit}
+		size := size
 		first, err := s.fetch(ctx, q, math.MaxInt64, &size)
 		if err != nil {
 			yield(Page{}, err)

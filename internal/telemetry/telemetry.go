@@ -89,19 +89,30 @@ func (m *Metrics) Holds(ctx context.Context, change int64) {
 	}
 }
 
-// ObserveMembers reports health, by endpoint, at each collection until stop
+// MemberHealth is one value of the gauge of members' health.
+type MemberHealth struct {
+	Endpoint string
+	Address  string // empty unless the endpoint's name has several
+	Healthy  bool
+}
+
+// ObserveMembers reports health at each collection until stop
 // is called.
-func (m *Metrics) ObserveMembers(health func() map[string]bool) (stop func()) {
+func (m *Metrics) ObserveMembers(health func() []MemberHealth) (stop func()) {
 	if m == nil {
 		return func() {}
 	}
 	registration, err := m.meter.RegisterCallback(func(_ context.Context, o metric.Observer) error {
-		for endpoint, healthy := range health() {
+		for _, member := range health() {
 			var value int64
-			if healthy {
+			if member.Healthy {
 				value = 1
 			}
-			o.ObserveInt64(m.healthy, value, metric.WithAttributes(attribute.String("endpoint", endpoint)))
+			labels := []attribute.KeyValue{attribute.String("endpoint", member.Endpoint)}
+			if member.Address != "" {
+				labels = append(labels, attribute.String("address", member.Address))
+			}
+			o.ObserveInt64(m.healthy, value, metric.WithAttributes(labels...))
 		}
 		return nil
 	}, m.healthy)

@@ -3,10 +3,12 @@
 package load
 
 import (
+	"bytes"
 	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -30,6 +32,8 @@ const (
 	Peer   Contender = "etcd"
 	Modrev Contender = "modrev"
 	Floor  Contender = "floor"
+	// Unshared is modrev without the scenario's options.
+	Unshared Contender = "unshared"
 )
 
 const cleanupTimeout, cleanupAttempts = 30 * time.Second, 5
@@ -39,7 +43,9 @@ type Bench struct {
 	scenario Scenario
 	root     string
 	peer     *peer
+	value    []byte
 	modrev   modrev
+	unshared modrev // nil unless it contends
 	bare     *grpc.ClientConn
 	floor    *floor
 	Version  string // of the leader
@@ -48,9 +54,17 @@ type Bench struct {
 // Open connects the contenders and stores what the scenario lists. The prefix
 // is made under parent. Close must be called whatever the error.
 func Open(ctx context.Context, cfg clientv3.Config, parent string, s Scenario) (b *Bench, err error) {
-	b = &Bench{scenario: s, root: parent + rand.Text()[:8] + "/", peer: &peer{}}
+	b = &Bench{scenario: s, root: parent + rand.Text()[:8] + "/", peer: &peer{}, value: value}
+	if s.valueSize > 0 {
+		b.value = bytes.Repeat(value, s.valueSize/valueSize)
+	}
 	if b.modrev.Store, err = store.Open(ctx, cfg, s.options(b.root)...); err != nil {
 		return b, err
+	}
+	if slices.Contains(s.Contenders(), Unshared) {
+		if b.unshared.Store, err = store.Open(ctx, cfg); err != nil {
+			return b, err
+		}
 	}
 	status, err := b.modrev.Status(ctx)
 	if err != nil {
@@ -109,7 +123,7 @@ func (b *Bench) listPrefix() string { return b.root + "list/" }
 // timed part to run.
 func (b *Bench) Round(ctx context.Context, who Contender, ops int, around func(timed func())) (Sample, error) {
 	r := round{Bench: b, prefix: b.root + "round/", callers: b.scenario.Callers, ops: ops}
-	r.client = map[Contender]client{Peer: b.peer, Modrev: b.modrev, Floor: b.floor}[who]
+	r.client = map[Contender]client{Peer: b.peer, Modrev: b.modrev, Floor: b.floor, Unshared: b.unshared}[who]
 	w, err := b.scenario.workload(ctx, r)
 	var sample Sample
 	if err == nil {
@@ -142,6 +156,9 @@ func (b *Bench) Close(clean bool) (err error) {
 	}
 	if b.peer.Client != nil {
 		err = errors.Join(err, b.peer.Close())
+	}
+	if b.unshared.Store != nil {
+		err = errors.Join(err, b.unshared.Close())
 	}
 	if clean {
 		err = errors.Join(err, b.clean())

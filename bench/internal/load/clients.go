@@ -11,6 +11,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/kubernetes"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/modrev-kv/modrev/store"
 )
@@ -27,9 +28,11 @@ type verdict = kubernetes.PutResponse
 type client interface {
 	writer
 	get(ctx context.Context, key string) (*mvccpb.KeyValue, error)
+	getMany(ctx context.Context, keys []string) ([]*mvccpb.KeyValue, error)
 	createWithTTL(ctx context.Context, key string, value []byte, ttl time.Duration) (verdict, error)
 	increment(ctx context.Context, key string) error
-	// list reads all of prefix, limit keys at a time, or as it likes if that is 0.
+	// list reads all of prefix, limit keys at a time, as it likes if that is 0,
+	// or at once if it is whole.
 	list(ctx context.Context, prefix string, limit int64, page func([]*mvccpb.KeyValue)) error
 }
 
@@ -56,6 +59,11 @@ func (m modrev) get(ctx context.Context, key string) (*mvccpb.KeyValue, error) {
 	return response.KV, err
 }
 
+func (m modrev) getMany(ctx context.Context, keys []string) ([]*mvccpb.KeyValue, error) {
+	response, err := m.GetMany(ctx, keys, store.GetOptions{})
+	return response.Kvs, err
+}
+
 func (m modrev) createWithTTL(ctx context.Context, key string, value []byte, ttl time.Duration) (verdict, error) {
 	response, err := m.OptimisticPut(ctx, key, value, 0, store.PutOptions{TTL: ttl})
 	return verdict(response), err
@@ -69,6 +77,11 @@ func (m modrev) increment(ctx context.Context, key string) error {
 }
 
 func (m modrev) list(ctx context.Context, prefix string, limit int64, page func([]*mvccpb.KeyValue)) error {
+	if limit == whole {
+		response, err := m.List(ctx, prefix, store.ListOptions{})
+		page(response.Kvs)
+		return err
+	}
 	// With a limit, Pages calls List with each token.
 	for response, err := range m.Pages(ctx, prefix, store.ListOptions{Limit: limit}) {
 		if err != nil {
@@ -100,6 +113,32 @@ func (p *peer) remove(ctx context.Context, key string, revision int64) (verdict,
 func (p *peer) get(ctx context.Context, key string) (*mvccpb.KeyValue, error) {
 	response, err := p.Kubernetes.Get(ctx, key, kubernetes.GetOptions{})
 	return response.KV, err
+}
+
+// getMany reads 128 keys to a transaction, 16 transactions at a time.
+func (p *peer) getMany(ctx context.Context, keys []string) ([]*mvccpb.KeyValue, error) {
+	now, err := p.Kubernetes.Get(ctx, keys[0], kubernetes.GetOptions{})
+	if err != nil {
+		return nil, err
+	}
+	const chunk = 128
+	kvs := make([]*mvccpb.KeyValue, len(keys))
+	var requests errgroup.Group
+	requests.SetLimit(16)
+	for first := 0; first < len(keys); first += chunk {
+		requests.Go(func() error {
+			var reads []clientv3.Op
+			for _, key := range keys[first:min(first+chunk, len(keys))] {
+				reads = append(reads, clientv3.OpGet(key, clientv3.WithRev(now.Revision)))
+			}
+			reply, err := p.Txn(ctx).Then(reads...).Commit()
+			for i, read := range (*pb.TxnResponse)(reply).GetResponses() {
+				copy(kvs[first+i:], read.GetResponseRange().Kvs)
+			}
+			return err
+		})
+	}
+	return kvs, requests.Wait()
 }
 
 func (p *peer) createWithTTL(ctx context.Context, key string, value []byte, ttl time.Duration) (verdict, error) {

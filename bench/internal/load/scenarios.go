@@ -2,6 +2,7 @@ package load
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/modrev-kv/modrev/store"
 )
@@ -12,8 +13,11 @@ type Scenario struct {
 	Members, Callers int
 	Keys             int  // that a list reads
 	Long             bool // takes minutes, so runs only on request
+	// RoundTrip, if set, is added between the clients and etcd.
+	RoundTrip time.Duration
 
 	workload         workload
+	valueSize        int  // 0: 1 KiB
 	singleWrites     bool // the floor can run it
 	shared, receipts bool
 	skewed           bool
@@ -21,16 +25,23 @@ type Scenario struct {
 
 // Name is unique among the scenarios, and is a valid benchmark name.
 func (s Scenario) Name() string {
+	name := fmt.Sprintf("%s/callers=%d/members=%d", s.Work, s.Callers, s.Members)
 	if s.Keys > 0 {
-		return fmt.Sprintf("%s/keys=%d/members=%d", s.Work, s.Keys, s.Members)
+		name = fmt.Sprintf("%s/keys=%d/members=%d", s.Work, s.Keys, s.Members)
 	}
-	return fmt.Sprintf("%s/callers=%d/members=%d", s.Work, s.Callers, s.Members)
+	if s.RoundTrip > 0 {
+		name += fmt.Sprint("/rtt=", s.RoundTrip)
+	}
+	return name
 }
 
 // Contenders returns who runs the scenario.
 func (s Scenario) Contenders() []Contender {
 	if s.singleWrites {
 		return []Contender{Peer, Modrev, Floor}
+	}
+	if s.shared && s.RoundTrip > 0 {
+		return []Contender{Peer, Modrev, Unshared}
 	}
 	return []Contender{Peer, Modrev}
 }
@@ -46,7 +57,24 @@ func (s Scenario) options(prefix string) (opts []store.Option) {
 }
 
 // Scenarios returns them all.
-func Scenarios() []Scenario {
+func Scenarios() []Scenario { return append(nearby(), far()...) }
+
+func far() (all []Scenario) {
+	const ms = time.Millisecond
+	for _, roundTrip := range []time.Duration{5 * ms, 20 * ms, 50 * ms} {
+		for _, callers := range []int{4, 16, 64, 256, 1024} {
+			all = append(all, Scenario{Work: "far-get", Members: 1, Callers: callers, RoundTrip: roundTrip, workload: get})
+		}
+	}
+	return append(all,
+		Scenario{Work: "far-shared-update", Members: 1, Callers: 256, RoundTrip: 50 * ms, workload: update, shared: true},
+		Scenario{Work: "far-shared-update-64KiB", Members: 1, Callers: 64, RoundTrip: 50 * ms, workload: update, shared: true, valueSize: 64 << 10},
+		Scenario{Work: "far-list", Members: 1, Callers: 1, Keys: 50_000, RoundTrip: 50 * ms, workload: listing(whole)},
+		Scenario{Work: "far-get-many", Members: 1, Callers: 1, Keys: 100_000, RoundTrip: 20 * ms, workload: getMany},
+	)
+}
+
+func nearby() []Scenario {
 	return []Scenario{
 		{Work: "get", Members: 1, Callers: 1, workload: get},
 		{Work: "get", Members: 1, Callers: 256, workload: get},

@@ -18,6 +18,7 @@ const (
 	valueSize     = 1024
 	counterDigits = 10
 	pageSize      = 500
+	whole         = -1 // as a limit: one call that returns everything
 	benchTTL      = 10 * time.Minute
 )
 
@@ -84,10 +85,10 @@ func (r round) keys(n int) []string {
 
 // store creates n keys with etcd's client, and returns their revisions.
 func (b *Bench) store(ctx context.Context, n int, key func(int) string) ([]int64, error) {
-	revisions, text := make([]int64, 0, n), string(value)
+	revisions, text := make([]int64, 0, n), string(b.value)
 	for len(revisions) < n {
 		var puts []clientv3.Op
-		for i := len(revisions); i < n && len(puts) < 100; i++ {
+		for i := len(revisions); i < n && len(puts) < min(100, (1<<20)/len(text)); i++ {
 			puts = append(puts, clientv3.OpPut(key(i), text))
 		}
 		reply, err := b.peer.Txn(ctx).Then(puts...).Commit()
@@ -108,11 +109,11 @@ func (r round) stored(ctx context.Context, n int) (keys []string, revisions []in
 }
 
 // at checks that the keys are at these revisions, after so many writes in all.
-func at(revisions []int64, writes func() int) func([]*mvccpb.KeyValue) bool {
+func (r round) at(revisions []int64, writes func() int) func([]*mvccpb.KeyValue) bool {
 	return func(kvs []*mvccpb.KeyValue) bool {
 		versions := 0
 		for i, kv := range kvs {
-			if i >= len(revisions) || kv.ModRevision != revisions[i] || !bytes.Equal(kv.Value, value) {
+			if i >= len(revisions) || kv.ModRevision != revisions[i] || !bytes.Equal(kv.Value, r.value) {
 				return false
 			}
 			versions += int(kv.Version)
@@ -124,7 +125,7 @@ func at(revisions []int64, writes func() int) func([]*mvccpb.KeyValue) bool {
 func creating(put func(ctx context.Context, c client, key string) (verdict, error), leased bool) workload {
 	return func(_ context.Context, r round) (work, error) {
 		keys, revisions := r.keys(r.ops), make([]int64, r.ops)
-		created := at(revisions, func() int { return r.ops })
+		created := r.at(revisions, func() int { return r.ops })
 		return work{
 			do: func(ctx context.Context, _, i int) error {
 				v, err := put(ctx, r.client, keys[i])
@@ -151,11 +152,11 @@ func update(ctx context.Context, r round) (work, error) {
 	keys, revisions, err := r.stored(ctx, r.callers)
 	return work{
 		do: func(ctx context.Context, caller, _ int) error {
-			v, err := r.client.put(ctx, keys[caller], value, revisions[caller])
+			v, err := r.client.put(ctx, keys[caller], r.value, revisions[caller])
 			revisions[caller] = v.Revision
 			return expect(v.Succeeded, err)
 		},
-		check: at(revisions, func() int { return r.callers + r.ops }),
+		check: r.at(revisions, func() int { return r.callers + r.ops }),
 	}, err
 }
 
@@ -166,7 +167,7 @@ func conflict(ctx context.Context, r round) (work, error) {
 			v, err := r.client.put(ctx, keys[caller], value, 1)
 			return expect(!v.Succeeded && v.KV.GetModRevision() == revisions[caller], err)
 		},
-		check: at(revisions, func() int { return r.callers }),
+		check: r.at(revisions, func() int { return r.callers }),
 	}, err
 }
 
@@ -188,7 +189,7 @@ func get(ctx context.Context, r round) (work, error) {
 			kv, err := r.client.get(ctx, keys[i%len(keys)])
 			return expect(string(kv.GetKey()) == keys[i%len(keys)] && bytes.Equal(kv.GetValue(), value), err)
 		},
-		check: at(revisions, func() int { return len(keys) }),
+		check: r.at(revisions, func() int { return len(keys) }),
 	}, err
 }
 
@@ -229,7 +230,7 @@ func mix(ctx context.Context, r round) (work, error) {
 			revisions[caller] = v.Revision
 			return expect(v.Succeeded, err)
 		},
-		check: at(revisions, func() int { return r.callers + int(updates.Load()) }),
+		check: r.at(revisions, func() int { return r.callers + int(updates.Load()) }),
 	}, err
 }
 
@@ -258,4 +259,18 @@ func listing(limit int64) workload {
 			check: write.check,
 		}, err
 	}
+}
+
+func getMany(_ context.Context, r round) (work, error) {
+	keys := make([]string, r.scenario.Keys)
+	for i := range keys {
+		keys[i] = keyName(r.listPrefix(), i)
+	}
+	return work{
+		do: func(ctx context.Context, _, _ int) error {
+			kvs, err := r.client.getMany(ctx, keys)
+			return expect(slices.EqualFunc(kvs, keys, func(kv *mvccpb.KeyValue, key string) bool { return string(kv.GetKey()) == key }), err)
+		},
+		check: func(kvs []*mvccpb.KeyValue) bool { return len(kvs) == 0 },
+	}, nil
 }

@@ -1,0 +1,84 @@
+package batch
+
+import "time"
+
+const (
+	// minInFlight is two so that one request is prepared while another is served.
+	minInFlight = 2
+	// A queue is stalled once several requests have gone unanswered for
+	// stallAfter, beyond four round trips. Then calls wait up to stallWait.
+	stallAfter = 50 * time.Millisecond
+	stallWait  = time.Second
+	// roundTripWindow is the least time for which a quick reply is remembered.
+	roundTripWindow = time.Second
+)
+
+// pace decides, without I/O, how long a call may wait for others to join it.
+type pace struct {
+	requests, calls int // in flight, and the calls that they carry
+
+	// latency is a moving average, and 0 before the first reply. It leaves out
+	// what each batch took for being large, which says nothing of etcd's load.
+	latency time.Duration
+	// quickest holds the least latency of this window and of the one before,
+	// which is the best guess at the round trip of an idle server.
+	quickest    [2]time.Duration
+	windowBegan time.Time
+
+	unanswered      int // requests sent since one last ended
+	unansweredSince time.Time
+}
+
+func (p *pace) sent(calls int, now time.Time) {
+	p.requests++
+	p.calls += calls
+	if p.unanswered == 0 {
+		p.unansweredSince = now
+	}
+	p.unanswered++
+}
+
+func (p *pace) ended(calls int) {
+	p.requests--
+	p.calls -= calls
+	p.unanswered = 0
+}
+
+func (p *pace) measured(latency, ownCost time.Duration, now time.Time) {
+	latency = max(latency, 1)
+	switch age := now.Sub(p.windowBegan); {
+	case age > 2*roundTripWindow+latency:
+		p.latency, p.quickest, p.windowBegan = latency, [2]time.Duration{latency, latency}, now
+	case age > roundTripWindow:
+		p.quickest, p.windowBegan = [2]time.Duration{latency, p.quickest[0]}, now
+	default:
+		p.quickest[0] = min(p.quickest[0], latency)
+	}
+	p.latency += (max(latency-ownCost, p.roundTrip()) - p.latency) / 8
+}
+
+func (p *pace) roundTrip() time.Duration { return min(p.quickest[0], p.quickest[1]) }
+
+// wait returns how long the first of queued calls may wait. callCost is about
+// what etcd spends on one call in a batch.
+func (p *pace) wait(queued int, callCost time.Duration, now time.Time) time.Duration {
+	if p.requests < minInFlight {
+		return 0
+	}
+	roundTrip := p.roundTrip()
+	if p.unanswered >= minInFlight && now.Sub(p.unansweredSince) > stallAfter+4*roundTrip {
+		// More requests would only pile up, and a write that is still here when its
+		// member is set aside has no unknown outcome.
+		return stallWait
+	}
+	// Waiting is free while etcd is busy with earlier calls. It cannot be busy
+	// for longer than they cost, nor much longer than replies are being delayed.
+	callers := time.Duration(p.calls + queued)
+	delay := max(p.latency-roundTrip, 0)
+	wait := min(callers*callCost, roundTrip/32+2*delay)
+	// Calls arrive at about callers/latency. A wait that gathers none is wasted.
+	if wait*callers < 2*p.latency {
+		return 0
+	}
+	return wait
+}

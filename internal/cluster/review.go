@@ -1,0 +1,101 @@
+package cluster
+
+import (
+	"slices"
+	"time"
+
+	"github.com/modrev-kv/modrev/internal/cluster/core"
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+func (c *Cluster) reviewLoop() {
+	for c.pause(core.Tick) {
+		c.update(func(time.Time) {})
+	}
+}
+
+// pause reports whether the Cluster is still open after d.
+func (c *Cluster) pause(d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-c.ctx.Done():
+		return false
+	}
+}
+
+// update lets observe tell the core something, and carries out what follows.
+// It does nothing once the Cluster is closed.
+func (c *Cluster) update(observe func(now time.Time)) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ctx.Err() != nil {
+		return
+	}
+	now := time.Now()
+	for _, m := range c.members {
+		m.observe(now)
+	}
+	observe(now)
+	plan := c.core.Step(now)
+
+	c.route.Store(c.newRoute(plan.Route))
+	for _, m := range c.members {
+		c.carryOut(plan, m)
+	}
+	for _, line := range plan.Logs {
+		c.log.write(line)
+	}
+	close(c.reviewed)
+	c.reviewed = make(chan struct{})
+}
+
+// observe tells the core of m's new connections, and what has happened on each.
+// The caller holds the Cluster's lock.
+func (m *member) observe(now time.Time) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, conn := range m.conns {
+		if conn.state == nil {
+			conn.state = m.state.AddConn(conn.use, now)
+		}
+		conn.state.Observe(conn.takeActivity(), now)
+	}
+}
+
+// carryOut does the part of plan that concerns m. The caller holds mu.
+func (c *Cluster) carryOut(plan core.Plan, m *member) {
+	if slices.Contains(plan.Resolve, m.state) && m.address.IsValid() {
+		c.startResolving(m.endpoint)
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if slices.Contains(plan.Redial, m.state) {
+		_, _ = m.addConn(core.Spare) // the same options have dialled before
+	}
+	m.conns = slices.DeleteFunc(m.conns, func(conn *conn) bool {
+		closing := slices.Contains(plan.Close, conn.state)
+		if closing {
+			c.workers.Go(conn.close)
+		}
+		return closing
+	})
+	for _, conn := range m.conns {
+		if conn.state == nil {
+			continue // a call has just dialled it
+		}
+		conn.use, conn.retired = conn.state.Use(), conn.state.Retired()
+		if conn.use == core.Main {
+			m.main = conn
+		}
+		if slices.Contains(plan.Probe, conn.state) {
+			speaksForMember := conn.use == core.Main
+			c.workers.Go(func() { c.probe(conn, speaksForMember) })
+		}
+		for call := range conn.calls {
+			if reason := c.core.ReasonToAbandon(conn.state, call.Call); reason != "" {
+				call.cancel(fault.Unavailable(reason))
+			}
+		}
+	}
+}

@@ -1,0 +1,82 @@
+package cluster
+
+import (
+	"slices"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/modrev-kv/modrev/internal/cluster/core"
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/op"
+)
+
+// traffic is what routing needs to know of a call.
+type traffic struct {
+	kind   core.Kind
+	use    core.Use
+	upload int // the size of a large request, or 0
+}
+
+func (t traffic) unary() bool { return t.use != core.Scans && t.use != core.Streams }
+
+func unaryTraffic(request any, opts []grpc.CallOption) traffic {
+	switch r := request.(type) {
+	case *pb.StatusRequest:
+		return traffic{kind: core.Local}
+	case *pb.MemberListRequest:
+		if !r.Linearizable {
+			return traffic{kind: core.Local}
+		}
+	case *pb.RangeRequest:
+		if t, ok := rangeTraffic(r); ok {
+			return t
+		}
+	case *pb.TxnRequest:
+		if slices.ContainsFunc(r.Success, readsRange) && fault.ReadOnly(r) {
+			return traffic{kind: core.LargeRead, use: core.Bulk}
+		}
+	}
+	switch {
+	case !fault.ReadOnly(request):
+		return writeTraffic(request)
+	case slices.ContainsFunc(opts, op.IsLargeReply):
+		return traffic{kind: core.LargeRead, use: core.Bulk}
+	default:
+		return traffic{kind: core.SmallRead}
+	}
+}
+
+func readsRange(o *pb.RequestOp) bool { return len(o.GetRequestRange().GetRangeEnd()) > 0 }
+
+// rangeTraffic reports false for a linearizable read of one key.
+func rangeTraffic(r *pb.RangeRequest) (traffic, bool) {
+	t := traffic{kind: core.LargeRead}
+	if r.Serializable {
+		t.kind = core.Local
+	}
+	if len(r.RangeEnd) > 0 && !r.CountOnly {
+		t.use = core.Bulk
+	}
+	return t, r.Serializable || len(r.RangeEnd) > 0
+}
+
+func writeTraffic(request any) traffic {
+	message, _ := request.(proto.Message)
+	if size := proto.Size(message); size >= op.LargeBytes {
+		return traffic{kind: core.Write, use: core.Bulk, upload: size}
+	}
+	return traffic{kind: core.Write}
+}
+
+func streamTraffic(method string) traffic {
+	switch method {
+	case pb.KV_RangeStream_FullMethodName:
+		return traffic{kind: core.LargeRead, use: core.Scans}
+	case pb.Maintenance_Snapshot_FullMethodName:
+		return traffic{kind: core.Local, use: core.Scans}
+	default:
+		return traffic{kind: core.Stream, use: core.Streams}
+	}
+}

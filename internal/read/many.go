@@ -1,0 +1,96 @@
+package read
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/op"
+	"github.com/modrev-kv/modrev/internal/retry"
+)
+
+const (
+	manyInFlight = 16
+	// maxChunkBytes bounds the reply that one request of Many is expected to have.
+	maxChunkBytes = 2 << 20
+)
+
+// Many reads keys at one revision, which it returns. If revision is 0, the first
+// request finds the newest, and the others then follow side by side.
+func (g *Getter) Many(ctx context.Context, keys []string, revision int64) ([]*mvccpb.KeyValue, int64, error) {
+	kvs := make([]*mvccpb.KeyValue, len(keys))
+	done := 0
+	if revision == 0 {
+		done, _ = g.nextChunk(keys)
+		var err error
+		if revision, err = g.readChunk(ctx, keys[:done], 0, kvs); err != nil {
+			return nil, 0, err
+		}
+	}
+	requests, running := errgroup.WithContext(ctx)
+	requests.SetLimit(manyInFlight)
+	for done < len(keys) && running.Err() == nil {
+		size, _ := g.nextChunk(keys[done:])
+		chunk, into := keys[done:][:size], kvs[done:]
+		requests.Go(func() error {
+			_, err := g.readChunk(running, chunk, revision, into)
+			return err
+		})
+		done += size
+	}
+	if err := requests.Wait(); err != nil || done < len(keys) {
+		return nil, 0, cmp.Or(err, ctx.Err())
+	}
+	return kvs, revision, nil
+}
+
+// nextChunk returns how many of keys go in one request, and its likely reply's size.
+func (g *Getter) nextChunk(keys []string) (n, bytes int) {
+	for limit := min(len(keys), g.maxKeys()); n < limit && bytes < maxChunkBytes; n++ {
+		bytes += g.sizes.expect(keys[n])
+	}
+	return n, bytes
+}
+
+// readChunk puts what it finds at the start of into, and returns the revision
+// that it read. It halves its requests while their content is to blame.
+func (g *Getter) readChunk(ctx context.Context, keys []string, revision int64, into []*mvccpb.KeyValue) (int64, error) {
+	for most := len(keys); len(keys) > 0; {
+		size, bytes := g.nextChunk(keys[:min(most, len(keys))])
+		var opts []grpc.CallOption
+		if bytes == 0 || bytes >= op.LargeBytes {
+			opts = largeReply
+		}
+		var entries []Entry
+		err := retry.Do(ctx, func() (err error) {
+			entries, err = g.read(ctx, keys[:size], revision, opts...)
+			return err
+		})
+		switch {
+		case err == nil:
+		case size == 1:
+			return 0, fmt.Errorf("%s: %w", fault.Key(keys[0]), err)
+		case blamesContent(err):
+			most = size / 2
+			continue
+		default:
+			return 0, err
+		}
+		for i, entry := range entries {
+			into[i] = entry.KV
+		}
+		revision, keys, into = cmp.Or(revision, entries[0].Revision), keys[size:], into[size:]
+	}
+	return revision, nil
+}
+
+// blamesContent reports whether a request with fewer keys might not meet err.
+func blamesContent(err error) bool {
+	return errors.Is(err, fault.ErrTooLarge) || errors.Is(err, fault.ErrInvalid) || errors.Is(err, fault.ErrPermission)
+}

@@ -1,0 +1,50 @@
+package read
+
+import (
+	"hash/maphash"
+	"sync/atomic"
+)
+
+const rememberedKeys = 4096
+
+// sizes guesses how large a key's value is from what was read before. A wrong
+// guess costs only time, so keys may evict each other and updates may be lost.
+type sizes struct {
+	seed maphash.Seed
+	// Each entry holds half of a key's hash, and below it that key's last size.
+	entries [rememberedKeys]atomic.Uint64
+	// typical is a moving average over the keys that were not remembered. It is 0
+	// until something has been read.
+	typical atomic.Int64
+}
+
+const sizeBits = 1<<32 - 1
+
+func (s *sizes) entry(key string) (entry *atomic.Uint64, tag uint64) {
+	hash := maphash.String(s.seed, key)
+	return &s.entries[hash%rememberedKeys], hash &^ sizeBits
+}
+
+// expect returns 0 if there is nothing to go by.
+func (s *sizes) expect(key string) int {
+	entry, tag := s.entry(key)
+	if e := entry.Load(); e&^sizeBits == tag {
+		return int(e & sizeBits)
+	}
+	return int(s.typical.Load())
+}
+
+func (s *sizes) note(key string, value []byte) {
+	size := int64(len(key) + len(value))
+	entry, tag := s.entry(key)
+	old := entry.Load()
+	if updated := tag | uint64(size); updated != old {
+		entry.Store(updated)
+	}
+	switch typical := s.typical.Load(); {
+	case typical == 0:
+		s.typical.Store(size)
+	case old&^sizeBits != tag:
+		s.typical.Store(typical + (size-typical)/8)
+	}
+}
