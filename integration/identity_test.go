@@ -106,18 +106,7 @@ func relay(listener net.Listener, m *etcdtest.Member) {
 
 // It replaces the process's resolver, so it does not run in parallel.
 func TestNameWithSeveralAddressesIsThoseMembers(t *testing.T) {
-	c := etcdtest.New(t, etcdtest.WithMembers(3))
-	port := strconv.Itoa(listen(t).Addr().(*net.TCPAddr).Port)
-	var addresses []netip.Addr
-	for i, m := range c.Members() {
-		addresses = append(addresses, netip.AddrFrom4([4]byte{127, 0, 0, byte(2 + i)}))
-		listener, err := net.Listen("tcp", net.JoinHostPort(addresses[i].String(), port))
-		if err != nil {
-			t.Skip("needs more of 127.0.0.0/8:", err)
-		}
-		t.Cleanup(func() { _ = listener.Close() })
-		go relay(listener, m)
-	}
+	addresses := []netip.Addr{netip.MustParseAddr("127.0.0.2"), netip.MustParseAddr("127.0.0.3"), netip.MustParseAddr("127.0.0.4")}
 	var moved atomic.Bool
 	resolveTo(t, func() []netip.Addr {
 		if moved.Load() {
@@ -125,6 +114,16 @@ func TestNameWithSeveralAddressesIsThoseMembers(t *testing.T) {
 		}
 		return addresses[:2]
 	})
+	c := etcdtest.New(t, etcdtest.WithMembers(3))
+	port := strconv.Itoa(listen(t).Addr().(*net.TCPAddr).Port)
+	for i, m := range c.Members() {
+		listener, err := net.Listen("tcp", net.JoinHostPort(addresses[i].String(), port))
+		if err != nil {
+			t.Skip("needs more of 127.0.0.0/8:", err)
+		}
+		t.Cleanup(func() { _ = listener.Close() })
+		go relay(listener, m)
+	}
 	cfg := c.Config()
 	cfg.Endpoints = []string{"etcd.localhost:" + port}
 	t.Setenv("NO_PROXY", "*")

@@ -2,7 +2,7 @@
 //
 // A caller sends its own request at once, unless etcd is busy enough for a wait
 // to cost nothing. Then it queues, and the queue leaves as one request when an
-// earlier one ends, when it is full, or when that free time is up. No fixed
+// earlier one ends, or when that free time is up. No fixed
 // timer forms a batch: one would delay a lone caller, while a queue that fills
 // as etcd works grows with the load by itself. Nor is the number of requests in
 // flight fixed: far from etcd, callers would then queue for a round trip while
@@ -147,24 +147,26 @@ func (q *Queue[Q, R]) withdraw(c *call[Q, R]) error {
 // dispatch sends what should leave now, and sets the timer for the rest. The
 // caller holds mu.
 func (q *Queue[Q, R]) dispatch(now time.Time) {
-	if len(q.waiting) >= DefaultOps {
+	for len(q.waiting) > 0 {
+		due := q.waiting[0].queued.Add(q.pace.wait(len(q.waiting), q.CallCost, now))
+		if due.After(now) {
+			q.setTimer(due, now)
+			return
+		}
 		q.sendBatch(now)
 	}
-	if len(q.waiting) == 0 {
-		return
-	}
-	due := q.waiting[0].queued.Add(q.pace.wait(len(q.waiting), q.CallCost, now))
+}
+
+func (q *Queue[Q, R]) setTimer(due, now time.Time) {
 	switch {
-	case !due.After(now):
-		for len(q.waiting) > 0 {
-			q.sendBatch(now)
-		}
 	case q.timer == nil:
-		q.timer, q.timerAt = time.AfterFunc(due.Sub(now), q.onTimer), due
+		q.timer = time.AfterFunc(due.Sub(now), q.onTimer)
 	case q.timerAt.IsZero() || due.Before(q.timerAt):
 		q.timer.Reset(due.Sub(now))
-		q.timerAt = due
+	default:
+		return // it fires earlier, and is then set again
 	}
+	q.timerAt = due
 }
 
 func (q *Queue[Q, R]) onTimer() {
@@ -178,7 +180,11 @@ func (q *Queue[Q, R]) onTimer() {
 func (q *Queue[Q, R]) sendBatch(now time.Time) {
 	calls := make([]*call[Q, R], 0, min(len(q.waiting), DefaultOps))
 	place, left := q.Plan(), q.waiting[:0]
-	for _, c := range q.waiting {
+	for i, c := range q.waiting {
+		if len(calls) == DefaultOps {
+			left = append(left, q.waiting[i:]...)
+			break
+		}
 		switch placement := place(c.request); {
 		case placement == InBatch:
 			calls = append(calls, c)

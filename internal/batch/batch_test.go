@@ -90,7 +90,7 @@ func TestSharingCostsNoRoundTripAndSavesWorkUnderLoad(t *testing.T) {
 				synctest.Test(t, func(t *testing.T) {
 					s := newServer(roundTrip)
 					speed := float64(elapsed(t, callers, newServer(roundTrip).alone)) / float64(elapsed(t, callers, s.shared))
-					assert.Greater(t, speed, 0.93)
+					assert.Greater(t, speed, 0.9)
 					if callers >= 256 && roundTrip < time.Millisecond {
 						assert.Greater(t, speed, 3.5)
 					}

@@ -16,6 +16,9 @@ const (
 // pace decides, without I/O, how long a call may wait for others to join it.
 type pace struct {
 	requests, calls int // in flight, and the calls that they carry
+	// crowd is the most calls that were in flight lately. The callers of a batch
+	// that has just ended are in no request, but are about to call again.
+	crowd int
 
 	// latency is a moving average, and 0 before the first reply. It leaves out
 	// what each batch took for being large, which says nothing of etcd's load.
@@ -40,6 +43,7 @@ func (p *pace) sent(calls int, now time.Time) {
 
 func (p *pace) ended(calls int) {
 	p.requests--
+	p.crowd = max(p.calls, p.crowd-p.crowd/16-1)
 	p.calls -= calls
 	p.unanswered = 0
 }
@@ -73,7 +77,7 @@ func (p *pace) wait(queued int, callCost time.Duration, now time.Time) time.Dura
 	}
 	// Waiting is free while etcd is busy with earlier calls. It cannot be busy
 	// for longer than they cost, nor much longer than replies are being delayed.
-	callers := time.Duration(p.calls + queued)
+	callers := time.Duration(max(p.calls+queued, p.crowd))
 	delay := max(p.latency-roundTrip, 0)
 	wait := min(callers*callCost, roundTrip/32+2*delay)
 	// Calls arrive at about callers/latency. A wait that gathers none is wasted.
