@@ -27,7 +27,7 @@ func startEtcd(b *testing.B, members int) clientv3.Config {
 // suits a profiler. For ratios use the command, which interleaves the clients.
 func BenchmarkStore(b *testing.B) {
 	for _, s := range load.Scenarios() {
-		if s.Long || s.RoundTrip > 0 {
+		if s.Long || s.RoundTrip > 0 || s.Events > 0 {
 			continue
 		}
 		b.Run(s.Name(), func(b *testing.B) {

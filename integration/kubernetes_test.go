@@ -14,6 +14,8 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/kubernetes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/store"
@@ -220,7 +222,7 @@ func TestClosingTheClientEndsItsReads(t *testing.T) {
 	}
 	require.NoError(t, client.Close())
 	for _, read := range reads {
-		require.ErrorContains(t, receive(t, read), "connection is closing")
+		require.Equal(t, codes.Canceled, status.Code(receive(t, read)))
 	}
 }
 

@@ -1,6 +1,7 @@
-// Package lease builds two things on etcd leases: named leases, which are the
-// equivalent of Kubernetes' coordination Lease, and a pool for keys with a TTL.
-// Most programs reach them through Store.Leases and PutOptions.TTL.
+// Package lease builds three things on etcd leases: named leases, which are the
+// equivalent of Kubernetes' coordination Lease, sessions, and a pool for keys
+// with a TTL. Most programs reach them through Store.Leases, Store.NewSession
+// and PutOptions.TTL.
 //
 // Holding a lease by the clock is only advice, since a process can be paused
 // at any moment. What excludes a deposed holder is [Lease.Guard] on its writes
@@ -24,9 +25,10 @@ var (
 	ErrHeld = errors.New("lease is held")
 	// ErrNotFound means that the lease was never created, or was deleted.
 	ErrNotFound = errors.New("lease not found")
-	// ErrLost means that the tenure has ended.
+	// ErrLost means that the tenure, or the lease of a Session, has ended.
 	ErrLost = errors.New("lease lost")
-	// ErrReleased is the cause with which Release ends a Hold's context.
+	// ErrReleased is the cause with which Release ends a Hold's context, and
+	// Close a Session's.
 	ErrReleased = errors.New("lease released")
 )
 
@@ -41,11 +43,11 @@ var (
 	ErrClosed         = fault.ErrClosed
 )
 
-// Config configures a Registry or a Pool. The zero value is ready to use.
+// Config configures a Registry, a Session or a Pool. The zero value is ready to use.
 type Config struct {
-	// Closed, when it is closed, ends every Hold with ErrClosed.
+	// Closed, when it is closed, ends every Hold and Session with ErrClosed.
 	Closed <-chan struct{}
-	// Logger, if not nil, is told of Holds that are lost.
+	// Logger, if not nil, is told of Holds and Sessions that are lost.
 	Logger *slog.Logger
 	// MeterProvider, if not nil, receives metrics.
 	MeterProvider metric.MeterProvider

@@ -119,7 +119,9 @@ func (p *Pool) reserve(ttl time.Duration, now, notBefore time.Time) (l *pooled, 
 func (p *Pool) grant(l *pooled) {
 	defer close(l.granted)
 	ctx := context.Background()
-	if l.id, _, l.err = p.leases.Grant(ctx, l.ttl); l.err != nil {
+	grant, err := p.leases.Grant(ctx, l.ttl)
+	l.id, l.err = grant.ID, err
+	if err != nil {
 		p.drop(l)
 		return
 	}

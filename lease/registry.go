@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"maps"
 	"slices"
 	"strings"
@@ -20,31 +19,24 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/op"
 	"github.com/modrev-kv/modrev/internal/retry"
-	"github.com/modrev-kv/modrev/internal/telemetry"
 	"github.com/modrev-kv/modrev/txn"
 )
 
 // Registry is a namespace of named leases, kept under one key prefix. It is
 // safe for concurrent use. A name is not empty and holds no slash.
 type Registry struct {
-	conn      grpc.ClientConnInterface
+	*services
 	kv        pb.KVClient
-	leases    etcdlease.Client
 	committer *txn.Committer
 	prefix    string
-	closed    <-chan struct{}
-	log       *slog.Logger
-	metrics   *telemetry.Metrics
 }
 
 // NewRegistry returns the Registry under prefix. conn must never resend a call.
 func NewRegistry(conn grpc.ClientConnInterface, prefix string, cfg Config) *Registry {
 	return &Registry{
-		conn: conn, kv: pb.NewKVClient(retry.Conn{ClientConnInterface: conn}), leases: etcdlease.New(conn),
+		services: newServices(conn, cfg), kv: pb.NewKVClient(retry.Conn{ClientConnInterface: conn}), prefix: prefix,
 		// Without receipts: a tenure's own etcd lease settles its outcome.
 		committer: txn.NewCommitter(conn, txn.Config{}),
-		prefix:    prefix, closed: cfg.Closed,
-		log: cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)), metrics: telemetry.New(cfg.MeterProvider),
 	}
 }
 
@@ -142,6 +134,8 @@ func (r *Registry) Create(ctx context.Context, name, holder string, d time.Durat
 	return t.Lease, annotate("create", name, err)
 }
 
+var errOutrun = errors.New("who was quicker")
+
 // create also returns the revision at which it found the lease held.
 func (r *Registry) create(ctx context.Context, name, holder string, d time.Duration) (tenure, int64, error) {
 	if err := errors.Join(checkHolder(holder), etcdlease.CheckTTL(d)); err != nil {
@@ -151,7 +145,7 @@ func (r *Registry) create(ctx context.Context, name, holder string, d time.Durat
 	if err != nil {
 		return tenure{}, 0, err
 	}
-	var seenAt int64
+	seenAt, wasFree := s.revision, s.tenure == nil
 	t, err := r.begin(ctx, s, holder, etcdlease.RoundUp(d), func(s state) error {
 		if seenAt = s.revision; s.tenure == nil {
 			return nil
@@ -159,6 +153,9 @@ func (r *Registry) create(ctx context.Context, name, holder string, d time.Durat
 		current, err := s.lease()
 		return cmp.Or(err, fmt.Errorf("%w by %s", ErrHeld, fault.Key(current.Holder)))
 	})
+	if wasFree && errors.Is(err, ErrHeld) {
+		err = fmt.Errorf("%w, %w", err, errOutrun)
+	}
 	return t, seenAt, err
 }
 
@@ -203,12 +200,11 @@ func (r *Registry) transfer(ctx context.Context, l Lease, holder string) (tenure
 // RenewTime cannot be stored, as on a full database, the renewal still counts
 // and the result has the old one.
 func (r *Registry) Renew(ctx context.Context, l Lease) (Lease, error) {
-	t, err := r.renew(ctx, l, func(tenure) {})
+	t, err := r.renew(ctx, l)
 	return t.Lease, annotate("renew", l.Name, err)
 }
 
-// renew calls renewed as soon as etcd has acknowledged, before it stores RenewTime.
-func (r *Registry) renew(ctx context.Context, l Lease, renewed func(tenure)) (tenure, error) {
+func (r *Registry) renew(ctx context.Context, l Lease) (tenure, error) {
 	s, err := r.readTenure(ctx, l)
 	if err != nil {
 		return tenure{}, err
@@ -217,29 +213,46 @@ func (r *Registry) renew(ctx context.Context, l Lease, renewed func(tenure)) (te
 	if t.Lease, err = s.lease(); err != nil {
 		return tenure{}, err
 	}
-	if _, t.sent, err = r.leases.Renew(ctx, t.etcdLease); errors.Is(err, fault.ErrLeaseNotFound) {
-		return tenure{}, ErrLost
-	} else if err != nil {
+	if t.sent, err = r.renewWithin(ctx, t); err != nil {
 		return tenure{}, err
 	}
-	renewed(t)
-
 	// RenewTime must not use up the time that the renewal has won.
-	ctx, cancel := context.WithTimeout(ctx, min(t.renewalTimeout(), retry.Patience))
+	ctx, cancel := context.WithTimeout(ctx, min(max(t.Duration/5, 400*time.Millisecond), retry.Patience))
 	defer cancel()
-	stamped := t.Lease
+	t.Lease, err = r.stamp(ctx, s, t.Lease)
+	return t, err
+}
+
+// renewWithin renews t's etcd lease for a caller who is waiting.
+func (r *Registry) renewWithin(ctx context.Context, t tenure) (sent time.Time, err error) {
+	left, sent, err := r.leases.RenewOnce(ctx, t.etcdLease)
+	switch {
+	case errors.Is(err, fault.ErrLeaseNotFound):
+		return time.Time{}, ErrLost
+	case err == nil && left < t.Duration:
+		return time.Time{}, etcdlease.NotRenewed(left, t.Duration)
+	default:
+		return sent, err
+	}
+}
+
+// stamp stores a new RenewTime over the state s, and returns l with it. If that
+// cannot be done it returns l as it was, and fails only with ErrLost.
+func (r *Registry) stamp(ctx context.Context, s state, l Lease) (Lease, error) {
+	stamped := l
 	stamped.RenewTime = now()
 	result, err := r.committer.Commit(ctx, txn.Request{
-		Guards: []txn.Guard{t.Guard()},
+		Guards: []txn.Guard{l.Guard()},
 		Writes: []txn.Write{{Key: r.recordKey(l.Name), Value: encodeRecord(stamped), ExpectedRevision: s.record.GetModRevision()}},
 	})
-	if errors.Is(err, txn.ErrGuardFailed) {
-		return tenure{}, ErrLost
+	switch {
+	case errors.Is(err, txn.ErrGuardFailed):
+		return Lease{}, ErrLost
+	case result.Succeeded:
+		return stamped, nil
+	default:
+		return l, nil
 	}
-	if result.Succeeded {
-		t.Lease = stamped
-	}
-	return t, nil
 }
 
 // Delete removes the lease and ends its tenure, whoever holds it, or fails

@@ -36,16 +36,17 @@ func (r *Registry) begin(ctx context.Context, s state, holder string, d time.Dur
 	if err := allowed(s); err != nil {
 		return tenure{}, err
 	}
-	id, sent, err := r.leases.Grant(ctx, d)
+	grant, err := r.leases.Grant(ctx, d)
 	if err != nil {
 		return tenure{}, err
 	}
+	id := grant.ID
 	r.metrics.Count(ctx, telemetry.LeaseGrant)
 
 	l, unsettled, err := r.install(ctx, s, Lease{Name: s.name, Holder: holder, Duration: d}, id, allowed)
 	switch {
 	case err == nil:
-		return tenure{l, id, sent}, nil
+		return tenure{l, id, grant.Sent}, nil
 	case unsettled && s.tenure != nil:
 		// The new holder of a transfer may already be at work.
 		return tenure{}, fault.Unknown(err)

@@ -12,7 +12,14 @@ import (
 
 // Leases returns the named leases that are kept under prefix.
 func (s *Store) Leases(prefix string) *lease.Registry {
-	return lease.NewRegistry(s.cluster, prefix, s.leaseConfig())
+	return lease.NewRegistry(s.streams, prefix, s.leaseConfig())
+}
+
+// NewSession grants an etcd lease and keeps it alive until the Session is
+// closed. If this process dies, the keys on it go within about ttl, which is as
+// for Grant. ctx bounds only the grant.
+func (s *Store) NewSession(ctx context.Context, ttl time.Duration) (*lease.Session, error) {
+	return lease.NewSession(ctx, s.streams, ttl, s.leaseConfig())
 }
 
 func (s *Store) leaseConfig() lease.Config {
@@ -26,14 +33,15 @@ func (s *Store) Grant(ctx context.Context, ttl time.Duration) (clientv3.LeaseID,
 	if err := etcdlease.CheckTTL(ttl); err != nil {
 		return clientv3.NoLease, annotateCall("grant", err)
 	}
-	id, _, err := s.leases.Grant(ctx, ttl)
-	return id, annotateCall("grant", err)
+	grant, err := s.leases.Grant(ctx, ttl)
+	return grant.ID, annotateCall("grant", err)
 }
 
 // KeepAlive restarts an etcd lease once and returns its TTL, or fails with
-// ErrLeaseNotFound.
+// ErrLeaseNotFound. If grpc-proxy cannot renew it, the result is only the time
+// that it has left.
 func (s *Store) KeepAlive(ctx context.Context, id clientv3.LeaseID) (time.Duration, error) {
-	ttl, _, err := s.leases.Renew(ctx, id)
+	ttl, _, err := s.leases.RenewOnce(ctx, id)
 	return ttl, annotateCall("keep alive", err)
 }
 

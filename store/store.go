@@ -32,6 +32,7 @@ import (
 	"github.com/modrev-kv/modrev/internal/read"
 	"github.com/modrev-kv/modrev/internal/retry"
 	"github.com/modrev-kv/modrev/internal/scan"
+	"github.com/modrev-kv/modrev/internal/streams"
 	"github.com/modrev-kv/modrev/internal/telemetry"
 	"github.com/modrev-kv/modrev/lease"
 	"github.com/modrev-kv/modrev/txn"
@@ -44,6 +45,7 @@ type Store struct {
 	metrics  *telemetry.Metrics
 
 	cluster   *cluster.Cluster // never resends
+	streams   *streams.Conn    // on cluster
 	retrying  retry.Conn       // resends what is safe to
 	kv        pb.KVClient      // on retrying
 	getter    *read.Getter
@@ -109,6 +111,7 @@ func newStore(cfg clientv3.Config, opts []Option) (*Store, error) {
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.metrics = telemetry.New(s.settings.meters)
 	s.unobserve = s.metrics.ObserveMembers(s.cluster.Health)
+	s.streams = streams.New(s.cluster, s.cluster.History(), s.metrics)
 	s.retrying = retry.Conn{ClientConnInterface: s.cluster}
 	s.kv = pb.NewKVClient(s.retrying)
 	s.getter = read.NewGetter(s.cluster, s.metrics, !s.settings.loneGets)
@@ -119,8 +122,8 @@ func newStore(cfg clientv3.Config, opts []Option) (*Store, error) {
 	return s, nil
 }
 
-// Close removes the Store's receipts and ends its calls, watches and Holds
-// with ErrClosed. Keys keep their TTLs, and tenures run out. Close may be
+// Close removes the Store's receipts and ends its calls, watches, Holds and
+// Sessions with ErrClosed. Keys keep their TTLs, and tenures run out. Close may be
 // called more than once.
 func (s *Store) Close() error {
 	s.shutDown()

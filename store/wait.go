@@ -10,6 +10,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/watch"
 )
 
 // WaitFor returns the first state of key for which done returns true. done
@@ -48,7 +49,8 @@ func (s *Store) WaitFor(ctx context.Context, key string, done func(*mvccpb.KeyVa
 
 // WaitForPrefix is WaitFor for all the keys under prefix, which it holds in
 // memory. done gets them in key order, after each whole revision, and must not
-// change the entries.
+// change the entries. The slice is its own, which costs 8 bytes for each key at
+// each revision; for a large prefix that changes often, use Watch.
 func (s *Store) WaitForPrefix(ctx context.Context, prefix string, done func([]*mvccpb.KeyValue) (bool, error)) (ListResponse, error) {
 	if done == nil {
 		return ListResponse{}, annotate("wait for", prefix, errNilCondition)
@@ -118,20 +120,20 @@ func (s *Store) wait(ctx context.Context, prefix string, exactKey bool, v view) 
 		if done, err := v.done(); done || err != nil {
 			return err
 		}
-		for changes, err := range s.Watch(ctx, prefix, WatchOptions{AfterRevision: revision, ExactKey: exactKey}) {
-			if errors.Is(err, ErrCompacted) {
-				break
-			}
-			if err != nil {
-				return interrupted(err)
-			}
-			if seenAt = changes.Revision; len(changes.Events) == 0 {
-				continue
-			}
-			v.apply(changes)
-			if done, err := v.done(); done || err != nil {
-				return err
-			}
+		var verdict error
+		w := watch.Watch{Range: watchRange(prefix, exactKey), After: revision}
+		err = s.streams.Watches.Run(ctx, w, func(revision int64, events []*mvccpb.Event) (more bool) {
+			seenAt = revision
+			v.apply(Changes{Revision: revision, Events: events})
+			var done bool
+			done, verdict = v.done()
+			return !done && verdict == nil
+		})
+		if err == nil {
+			return verdict
+		}
+		if !errors.Is(err, ErrCompacted) {
+			return interrupted(err)
 		}
 	}
 }

@@ -31,30 +31,41 @@ type Changes struct {
 // an earlier revision.
 //
 // With AfterRevision 0, Watch reads the revision before it returns, and the
-// first item marks it. A stream is open only while the loop runs, and is read
-// only as fast as the loop asks.
+// first item marks it. The watch exists only while the loop runs. If the loop
+// stops asking, it holds about 2 MiB, and catches up later.
 func (s *Store) Watch(ctx context.Context, prefix string, opts WatchOptions) iter.Seq2[Changes, error] {
-	w := watch.Watch{Conn: s.cluster, Metrics: s.metrics, Key: prefix, PrevKV: opts.PrevKV}
-	after := opts.AfterRevision
-	refusal := checkRevision(after)
-	if !opts.ExactKey {
-		w.Key, w.End = op.PrefixRange(prefix)
-	} else if refusal == nil {
-		refusal = checkKey(prefix)
+	w := watch.Watch{Range: watchRange(prefix, opts.ExactKey), After: opts.AfterRevision, Marks: true}
+	w.PrevKV = opts.PrevKV
+	refusal := checkRevision(w.After)
+	if refusal == nil {
+		refusal = checkKey(w.Key)
 	}
-	if refusal == nil && after == 0 {
-		after, refusal = w.Revision(ctx)
+	if refusal == nil && w.After == 0 {
+		w.After, refusal = s.streams.Watches.Revision(ctx, w.Range)
 	}
 	return func(yield func(Changes, error) bool) {
 		deliver := func(revision int64, events []*mvccpb.Event) bool {
 			return yield(Changes{Revision: revision, Events: events}, nil)
 		}
 		err := refusal
-		if err == nil && (opts.AfterRevision != 0 || deliver(after, nil)) {
-			err = w.Run(ctx, after, deliver)
+		if err == nil && (opts.AfterRevision != 0 || deliver(w.After, nil)) {
+			err = s.streams.Watches.Run(ctx, w, deliver)
 		}
 		if err != nil {
 			yield(Changes{}, annotate("watch", prefix, err))
 		}
 	}
+}
+
+// RequestProgress makes the Store's running watches report soon that they have
+// reached revision, where they would otherwise take up to a second. It does not
+// wait, and has no effect behind grpc-proxy.
+func (s *Store) RequestProgress(revision int64) { s.streams.Watches.RequestProgress(revision) }
+
+func watchRange(prefix string, exactKey bool) watch.Range {
+	if exactKey {
+		return watch.Range{Key: prefix}
+	}
+	start, end := op.PrefixRange(prefix)
+	return watch.Range{Key: start, End: end}
 }

@@ -146,10 +146,11 @@ func (r *receipts) openBook(ctx context.Context) (*book, error) {
 	if b := r.book.Load(); b != nil {
 		return b, nil
 	}
-	id, _, err := r.leases.Grant(ctx, receiptTTL)
+	grant, err := r.leases.Grant(ctx, receiptTTL)
 	if err != nil {
 		return nil, err
 	}
+	id := grant.ID
 	b := &book{lease: id, anchor: fmt.Sprintf("%s%016x/", r.prefix, int64(id))}
 	err = retry.Do(ctx, func() error {
 		_, err := r.kv.Put(ctx, &pb.PutRequest{Key: []byte(b.anchor), Value: []byte(receiptValue), Lease: int64(id)})
@@ -220,7 +221,7 @@ func (r *receipts) renewLoop() {
 			return
 		}
 		if b := r.book.Load(); b != nil {
-			if _, _, err := r.leases.Renew(r.ctx, b.lease); errors.Is(err, ErrLeaseNotFound) {
+			if _, _, err := r.leases.RenewOnce(r.ctx, b.lease); errors.Is(err, ErrLeaseNotFound) {
 				r.book.CompareAndSwap(b, nil)
 			}
 		}

@@ -82,6 +82,8 @@ func label(s load.Scenario) string {
 	text := fmt.Sprintf("%s, %d callers", s.Work, s.Callers)
 	if s.Keys > 0 {
 		text = fmt.Sprintf("%s, %d keys", s.Work, s.Keys)
+	} else if s.Events > 0 {
+		text = fmt.Sprintf("%s, %d events", s.Work, s.Events)
 	} else if s.Callers == 1 {
 		text = s.Work + ", 1 caller"
 	}

@@ -45,8 +45,8 @@ func run(ctx context.Context, args []string, out, progress io.Writer) error {
 	if err != nil {
 		return err
 	}
-	scenarios, faults := o.scenarios(), o.faults()
-	if len(scenarios)+len(faults) == 0 {
+	scenarios, faults, idles := o.scenarios(), o.faults(), o.idles()
+	if len(scenarios)+len(faults)+len(idles) == 0 {
 		return errors.New("no scenario matches")
 	}
 	if err := os.MkdirAll(o.out, 0o750); err != nil {
@@ -56,10 +56,13 @@ func run(ctx context.Context, args []string, out, progress io.Writer) error {
 	if r.Results, err = o.measureAll(ctx, scenarios, progress); err == nil {
 		r.Faults, err = o.strikeAll(ctx, faults, progress)
 	}
-	if len(r.Results)+len(r.Faults) == 0 {
+	if err == nil {
+		r.Idle, err = o.idleAll(ctx, idles, progress)
+	}
+	if len(r.Results)+len(r.Faults)+len(r.Idle) == 0 {
 		return err
 	}
-	fmt.Fprint(out, r.table(), r.faultTable())
+	fmt.Fprint(out, r.table(), r.faultTable(), r.idleTable())
 	fmt.Fprintln(progress, "results are in", o.out)
 	return errors.Join(err, r.save(o.out))
 }
@@ -84,7 +87,7 @@ func (o options) measureAll(ctx context.Context, scenarios []load.Scenario, prog
 
 func (o options) scenarios() (chosen []load.Scenario) {
 	for _, s := range load.Scenarios() {
-		if o.cluster != nil && s.RoundTrip > 0 {
+		if o.cluster != nil && (s.RoundTrip > 0 || s.Events > 0) {
 			continue
 		}
 		if o.cluster != nil {
@@ -100,13 +103,14 @@ func (o options) scenarios() (chosen []load.Scenario) {
 
 func (o options) measure(ctx context.Context, s load.Scenario, progress io.Writer) (r result, err error) {
 	cfg := o.cluster
+	etcdCPU := func() float64 { return 0 }
 	if cfg == nil {
 		etcd, err := benchetcd.Start(ctx, o.etcd, s.Members, s.RoundTrip)
 		if err != nil {
 			return r, err
 		}
 		defer etcd.Close()
-		cfg = &etcd.Config
+		cfg, etcdCPU = &etcd.Config, func() float64 { return etcd.Usage(ctx).CPU }
 	}
 	bench, err := load.Open(ctx, *cfg, o.prefix, s)
 	defer func() { err = errors.Join(err, bench.Close(o.cluster != nil)) }()
@@ -117,13 +121,20 @@ func (o options) measure(ctx context.Context, s load.Scenario, progress io.Write
 		if o.cluster != nil {
 			ops = min(ops, maxOpsOnUsersCluster)
 		}
-		return bench.Round(ctx, who, ops, func(timed func()) { timed() })
+		var spent float64
+		sample, err := bench.Round(ctx, who, ops, func(timed func()) {
+			before := etcdCPU()
+			timed()
+			spent = etcdCPU() - before
+		})
+		sample.EtcdCPU = spent / float64(ops)
+		return sample, err
 	}
 
 	// A warm-up finds how many operations fill a round. A list is one.
 	contenders, ops := s.Contenders(), map[load.Contender]int{}
 	for _, who := range contenders {
-		if ops[who] = 1; s.Keys == 0 {
+		if ops[who] = 1; s.Keys+s.Events == 0 {
 			warm, err := round(who, max(100, 4*s.Callers))
 			if err != nil {
 				return r, err

@@ -20,6 +20,7 @@ type report struct {
 	CPUs     int           `json:"cpus"`
 	Results  []result      `json:"results"`
 	Faults   []faultResult `json:"faults,omitempty"`
+	Idle     []idleResult  `json:"idle,omitempty"`
 }
 
 func newReport() report {
@@ -39,6 +40,7 @@ func throughput(s load.Sample) float64  { return s.OpsPerSecond }
 func p50(s load.Sample) float64         { return s.P50 }
 func p99(s load.Sample) float64         { return s.P99 }
 func cpu(s load.Sample) float64         { return s.CPU }
+func etcdCPU(s load.Sample) float64     { return s.EtcdCPU }
 func allocated(s load.Sample) float64   { return s.Bytes }
 func allocations(s load.Sample) float64 { return s.Allocations }
 
@@ -76,18 +78,23 @@ func (r report) table() string {
 	}
 	var text strings.Builder
 	w := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(w, "scenario\tclient\tops/s\tp50 ms\tp99 ms\tCPU µs/op\tB/op\tallocs/op\tthroughput (range)\tp50\tp99\tCPU\tbytes")
+	fmt.Fprintln(w, "scenario\tclient\tops/s\tp50 ms\tp99 ms\tCPU µs/op\tB/op\tallocs/op\tetcd µs/op\tthroughput (range)\tp50\tp99\tCPU\tbytes\tetcd's CPU")
 	for _, result := range r.Results {
 		name := result.Name
 		for _, who := range result.scenario.Contenders() {
 			fmt.Fprintf(w, "%s\t%s\t%.5g\t%.3f\t%.3f\t%.1f\t%.0f\t%.0f\t", name, who, result.median(who, throughput),
 				1e3*result.median(who, p50), 1e3*result.median(who, p99), 1e6*result.median(who, cpu),
 				result.median(who, allocated), result.median(who, allocations))
+			spent, relative := "-", "-" // unknown for a user's cluster
+			if result.median(load.Peer, etcdCPU) > 0 {
+				spent, relative = fmt.Sprintf("%.1f", 1e6*result.median(who, etcdCPU)), fmt.Sprintf("%.2fx", result.ratio(who, etcdCPU).median)
+			}
+			fmt.Fprint(w, spent, "\t")
 			if who == load.Peer {
-				fmt.Fprintln(w, "\t\t\t\t")
+				fmt.Fprintln(w, "\t\t\t\t\t")
 			} else {
-				fmt.Fprintf(w, "%v\t%.2fx\t%.2fx\t%.2fx\t%.2fx\n", result.ratio(who, throughput), result.ratio(who, p50).median,
-					result.ratio(who, p99).median, result.ratio(who, cpu).median, result.ratio(who, allocated).median)
+				fmt.Fprintf(w, "%v\t%.2fx\t%.2fx\t%.2fx\t%.2fx\t%s\n", result.ratio(who, throughput), result.ratio(who, p50).median,
+					result.ratio(who, p99).median, result.ratio(who, cpu).median, result.ratio(who, allocated).median, relative)
 			}
 			name = ""
 		}

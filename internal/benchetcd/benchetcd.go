@@ -41,6 +41,7 @@ type Cluster struct {
 	Config  clientv3.Config
 	dir     string
 	members []*exec.Cmd
+	metrics []string // URLs
 	links   []*etcdtest.Link
 }
 
@@ -82,6 +83,9 @@ func (c *Cluster) start(ctx context.Context, program string, members int) (err e
 	}
 	c.Config.Endpoints = urls[:members]
 	var peers []string
+	for _, url := range urls[:members] {
+		c.metrics = append(c.metrics, url+"/metrics")
+	}
 	for i, url := range urls[members:] {
 		peers = append(peers, fmt.Sprintf("m%d=%s", i, url))
 	}

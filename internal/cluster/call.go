@@ -43,9 +43,14 @@ func (c *Cluster) invoke(ctx context.Context, token *string, method string, requ
 	}
 	defer call.cancel(nil)
 	opts = append(opts[:len(opts):len(opts)], grpc.Peer(&call.peer))
+	epoch := c.history.Epoch()
+	atLeast := epoch.Newest()
 	err := call.conn.Invoke(call.ctx, method, request, reply, opts...)
 	call.conn.member.untrack(call, err == nil && call.Kind != core.Local)
 	if err == nil {
+		if r, ok := reply.(interface{ GetHeader() *pb.ResponseHeader }); ok && linearizable(request) {
+			epoch.Saw(r.GetHeader(), atLeast)
+		}
 		return nil
 	}
 	failure = c.explain(ctx, call, err)

@@ -20,6 +20,7 @@ import (
 
 	"github.com/modrev-kv/modrev/internal/cluster/core"
 	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/history"
 )
 
 // defaultDialTimeout bounds Await when nothing else does.
@@ -32,6 +33,7 @@ type Cluster struct {
 	cfg     clientv3.Config
 	log     *logger
 	session session
+	history history.Tracker
 	route   atomic.Pointer[route]
 	turn    atomic.Uint64 // breaks ties between equal members
 
@@ -132,6 +134,9 @@ func (c *Cluster) Await(ctx context.Context) error {
 func isTLSFailure(err error) bool {
 	return err != nil && strings.Contains(err.Error(), "tls: ")
 }
+
+// History returns the tracker that is told of each unary answer and probe.
+func (c *Cluster) History() *history.Tracker { return &c.history }
 
 // Endpoints returns the members' endpoints, each once.
 func (c *Cluster) Endpoints() []string {

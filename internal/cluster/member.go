@@ -29,8 +29,8 @@ type member struct {
 	configured bool       // false if AutoSyncInterval found it
 	state      *core.Member
 
-	streamLimit            atomic.Int64 // the server's, for one connection; 0 if unknown
-	openCalls, openStreams atomic.Int64
+	streamLimit                          atomic.Int64 // the server's, for one connection; 0 if unknown
+	openCalls, openWatches, openRenewals atomic.Int64
 
 	mu     sync.Mutex
 	main   *conn
@@ -52,12 +52,17 @@ type conn struct {
 	activity core.Activity
 }
 
-// load counts the calls that compete with one of the given kind.
-func (m *member) load(kind core.Kind) *atomic.Int64 {
-	if kind == core.Stream {
-		return &m.openStreams
+// load counts the calls that compete with t. Streams of renewals count apart,
+// so that a second one goes to another member than the first.
+func (m *member) load(t traffic) *atomic.Int64 {
+	switch {
+	case t.renewal:
+		return &m.openRenewals
+	case t.kind == core.Stream:
+		return &m.openWatches
+	default:
+		return &m.openCalls
 	}
-	return &m.openCalls
 }
 
 // addConn makes a connection, which is dialled when first used. The caller holds mu.
@@ -83,7 +88,7 @@ func (m *member) track(call *call) *fault.Error {
 	conn.calls[call] = struct{}{}
 	conn.activity.Uploading += call.traffic.upload
 	conn.activity.Used = conn.activity.Used || call.Kind != core.Stream
-	m.load(call.Kind).Add(1)
+	m.load(call.traffic).Add(1)
 	return nil
 }
 
@@ -95,7 +100,7 @@ func (m *member) untrack(call *call, answered bool) {
 	delete(conn.calls, call)
 	conn.activity.Uploading -= call.traffic.upload
 	conn.activity.Answered = conn.activity.Answered || answered
-	m.load(call.Kind).Add(-1)
+	m.load(call.traffic).Add(-1)
 }
 
 // connFor chooses a connection, or makes one. A stream waits for its connection

@@ -21,6 +21,8 @@ import (
 func (c *Cluster) probe(conn *conn, speaksForMember bool) {
 	p := prober{conn: conn, token: c.session.token.Load()}
 	p.ctx = withToken(c.ctx, p.token, true)
+	epoch := c.history.Epoch()
+	atLeast := epoch.Newest()
 	result, err := p.run(speaksForMember)
 	c.update(func(now time.Time) {
 		if p.refusal != nil && !c.core.Foreign(conn.member.state) {
@@ -35,6 +37,9 @@ func (c *Cluster) probe(conn *conn, speaksForMember bool) {
 			}
 		}
 		c.core.ProbeEnded(conn.state, result, now)
+		if result.ClusterID == c.core.ClusterID() {
+			epoch.Saw(p.status, atLeast) // it was asked for after a linearizable read
+		}
 	})
 }
 
@@ -42,7 +47,8 @@ type prober struct {
 	ctx     context.Context
 	conn    *conn
 	token   *string
-	refusal *fault.Error // of the token, if etcd refused it
+	refusal *fault.Error       // of the token, if etcd refused it
+	status  *pb.ResponseHeader // nil unless the member told its status
 }
 
 func (p *prober) run(askStatus bool) (core.Probe, error) {
@@ -54,10 +60,14 @@ func (p *prober) run(askStatus bool) (core.Probe, error) {
 	result := core.Probe{Latency: time.Since(began)}
 	if askStatus {
 		p.conn.noteAnswer()
+		proven := header.GetMemberId() // a proxy may pass the next call to a member that lags
 		began = time.Now()
 		reply, err := pb.NewMaintenanceClient(p.conn).Status(p.ctx, &pb.StatusRequest{})
 		if err == nil {
 			header, result.Leader = reply.Header, reply.Leader
+			if proven == header.GetMemberId() {
+				p.status = header
+			}
 		} else if isLeaderless(err) {
 			return core.Probe{}, err
 		}

@@ -44,10 +44,10 @@ func (c *Cluster) newRoute(r core.Route) *route {
 	return next
 }
 
-// pick sends writes and small reads to the leader, and spreads the rest.
+// pick sends writes, small reads and the first stream of renewals to the leader, and spreads the rest.
 func (c *Cluster) pick(ctx context.Context, r *route, t traffic) (*member, *fault.Error) {
 	switch {
-	case r.leader != nil && (t.kind == core.Write || t.kind == core.SmallRead):
+	case r.leader != nil && (t.kind == core.Write || t.kind == core.SmallRead || t.renewal && r.leader.load(t).Load() == 0):
 		return r.leader, nil
 	case len(r.usable) > 0:
 		return c.cheapest(r.usable, t), nil
@@ -62,7 +62,12 @@ func (c *Cluster) cheapest(choices []choice, t traffic) (best *member) {
 	first, least := c.turn.Add(1), time.Duration(math.MaxInt64)
 	for i := range choices {
 		one := choices[(first+uint64(i))%uint64(len(choices))]
-		if cost := core.Cost(one.latency, int(one.member.load(t.kind).Load())); cost < least {
+		open := one.member.load(t).Load()
+		cost := core.Cost(one.latency, int(open))
+		if t.renewal {
+			cost += time.Duration(open) * time.Hour // elsewhere, however far that is
+		}
+		if cost < least {
 			best, least = one.member, cost
 		}
 	}

@@ -14,9 +14,10 @@ import (
 
 // traffic is what routing needs to know of a call.
 type traffic struct {
-	kind   core.Kind
-	use    core.Use
-	upload int // the size of a large request, or 0
+	kind    core.Kind
+	use     core.Use
+	renewal bool // a stream of lease renewals
+	upload  int  // the size of a large request, or 0
 }
 
 func (t traffic) unary() bool { return t.use != core.Scans && t.use != core.Streams }
@@ -45,6 +46,21 @@ func unaryTraffic(request any, opts []grpc.CallOption) traffic {
 		return traffic{kind: core.LargeRead, use: core.Bulk}
 	default:
 		return traffic{kind: core.SmallRead}
+	}
+}
+
+// linearizable reports whether the answer to request has the newest revision.
+func linearizable(request any) bool {
+	switch r := request.(type) {
+	case *pb.RangeRequest:
+		return !r.Serializable
+	case *pb.PutRequest, *pb.DeleteRangeRequest:
+		return true
+	case *pb.TxnRequest:
+		// A member serves a transaction by itself if no operation asks for more.
+		return slices.ContainsFunc(r.Success, func(o *pb.RequestOp) bool { return !o.GetRequestRange().GetSerializable() })
+	default:
+		return false
 	}
 }
 
@@ -77,6 +93,6 @@ func streamTraffic(method string) traffic {
 	case pb.Maintenance_Snapshot_FullMethodName:
 		return traffic{kind: core.Local, use: core.Scans}
 	default:
-		return traffic{kind: core.Stream, use: core.Streams}
+		return traffic{kind: core.Stream, use: core.Streams, renewal: method == pb.Lease_LeaseKeepAlive_FullMethodName}
 	}
 }

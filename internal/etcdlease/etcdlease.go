@@ -42,42 +42,75 @@ type Client struct{ rpc pb.LeaseClient }
 // New returns a Client on conn.
 func New(conn grpc.ClientConnInterface) Client { return Client{pb.NewLeaseClient(conn)} }
 
-// Grant returns a lease that lasts at least ttl from sent. An attempt whose
-// reply is lost leaves an empty lease, which expires.
-func (c Client) Grant(ctx context.Context, ttl time.Duration) (id clientv3.LeaseID, sent time.Time, err error) {
-	err = retry.Do(ctx, func() error {
-		sent = time.Now()
-		reply, err := c.rpc.LeaseGrant(ctx, &pb.LeaseGrantRequest{TTL: int64(RoundUp(ttl) / time.Second)})
-		id = clientv3.LeaseID(reply.GetID())
-		return err
-	})
-	return id, sent, err
+// Grant is a new lease, which lasts at least TTL from Sent.
+type Grant struct {
+	ID   clientv3.LeaseID
+	TTL  time.Duration // what was asked for, or etcd's minimum
+	Sent time.Time
 }
 
-// Renew restarts a lease, which then lasts at least ttl from sent.
-func (c Client) Renew(ctx context.Context, id clientv3.LeaseID) (ttl time.Duration, sent time.Time, err error) {
+// Grant asks for a lease of at least ttl. An attempt whose reply is lost leaves
+// an empty lease, which expires.
+func (c Client) Grant(ctx context.Context, ttl time.Duration) (grant Grant, err error) {
 	err = retry.Do(ctx, func() error {
-		ctx, cancel := context.WithTimeout(ctx, retry.Patience)
-		defer cancel()
-		stream, err := c.rpc.LeaseKeepAlive(ctx)
-		if err != nil {
-			return err
-		}
-		sent = time.Now()
-		_ = stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(id)}) // Recv reports the failure
-		reply, err := stream.Recv()
-		switch {
-		case errors.Is(err, io.EOF):
-			return fault.Unavailable("the keep-alive stream ended")
-		case err != nil:
-			return err
-		case reply.TTL <= 0:
-			return rpctypes.ErrGRPCLeaseNotFound
-		}
-		ttl = time.Duration(reply.TTL) * time.Second
-		return nil
+		sent := time.Now()
+		reply, err := c.rpc.LeaseGrant(ctx, &pb.LeaseGrantRequest{TTL: int64(RoundUp(ttl) / time.Second)})
+		grant = Grant{ID: clientv3.LeaseID(reply.GetID()), TTL: time.Duration(reply.GetTTL()) * time.Second, Sent: sent}
+		return err
 	})
-	return ttl, sent, err
+	return grant, err
+}
+
+// RenewOnce restarts a lease, on a stream of its own, and returns the time that
+// it has left. Leases that are renewed again and again are for a Renewer.
+func (c Client) RenewOnce(ctx context.Context, id clientv3.LeaseID) (left time.Duration, sent time.Time, err error) {
+	err = retry.Do(ctx, func() error {
+		sent = time.Now()
+		left, err = c.exchange(ctx, id)
+		return err
+	})
+	return left, sent, err
+}
+
+func (c Client) exchange(ctx context.Context, id clientv3.LeaseID) (time.Duration, error) {
+	// The stream outlives ctx by the moment that it takes to close.
+	open, cancel := context.WithTimeout(context.WithoutCancel(ctx), retry.Patience)
+	defer context.AfterFunc(ctx, cancel)()
+	stream, err := c.rpc.LeaseKeepAlive(open)
+	var reply *pb.LeaseKeepAliveResponse
+	if err == nil {
+		_ = stream.Send(&pb.LeaseKeepAliveRequest{ID: int64(id)}) // Recv reports the failure
+		reply, err = stream.Recv()
+	}
+	if err != nil {
+		cancel()
+		return 0, streamFailure(ctx, err)
+	}
+	// etcd 3.5 and 3.6 count a stream that is cancelled as a failure. grpc-proxy
+	// does not answer on one that was closed before its reply.
+	_ = stream.CloseSend()
+	go func() {
+		defer cancel()
+		defer time.AfterFunc(drainTimeout, cancel).Stop()
+		_, _ = stream.Recv()
+	}()
+	if reply.TTL <= 0 {
+		return 0, rpctypes.ErrGRPCLeaseNotFound
+	}
+	return time.Duration(reply.TTL) * time.Second, nil
+}
+
+// streamFailure classifies the error that ended a keep-alive stream, which a
+// caller under ctx was waiting on.
+func streamFailure(ctx context.Context, err error) *fault.Error {
+	switch {
+	case ctx.Err() != nil:
+		return fault.Classify(ctx, ctx.Err())
+	case errors.Is(err, io.EOF):
+		return fault.Unavailable("the keep-alive stream ended")
+	default:
+		return fault.Classify(ctx, err)
+	}
 }
 
 // TimeToLive returns what is left of a lease, in whole seconds.

@@ -48,12 +48,7 @@ func (b *Backoff) Wait(ctx context.Context, last error) error {
 	if b.Exhausted(ctx) {
 		return fmt.Errorf("gave up after %v: %w", Patience, last)
 	}
-	longest := longestPause
-	if errors.Is(last, rpctypes.ErrTooManyRequests) {
-		longest = longestOverloadedPause
-	}
-	b.pause = min(max(2*b.pause, firstPause), longest)
-	timer := time.NewTimer(b.pause/2 + rand.N(b.pause/2))
+	timer := time.NewTimer(b.Next(last))
 	defer timer.Stop()
 	select {
 	case <-timer.C:
@@ -63,6 +58,16 @@ func (b *Backoff) Wait(ctx context.Context, last error) error {
 		return fmt.Errorf("%w: %w", ended, last)
 	}
 	return nil
+}
+
+// Next returns the length of the pause after the failure last.
+func (b *Backoff) Next(last error) time.Duration {
+	longest := longestPause
+	if errors.Is(last, rpctypes.ErrTooManyRequests) {
+		longest = longestOverloadedPause
+	}
+	b.pause = min(max(2*b.pause, firstPause), longest)
+	return b.pause/2 + rand.N(b.pause/2)
 }
 
 // Do repeats attempt, which must be harmless to repeat, while it fails

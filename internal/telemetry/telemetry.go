@@ -30,8 +30,8 @@ var counters = [...]struct{ name, description string }{
 	Resend:         {"modrev.write.resends", "Write attempts after the first."},
 	UnknownOutcome: {"modrev.write.unknown_outcomes", "Writes that ended with their outcome unknown."},
 	WatchRestart:   {"modrev.watch.restarts", "Watches resumed after their stream broke."},
-	LeaseGrant:     {"modrev.lease.grants", "etcd leases granted for TTLs and tenures."},
-	LeaseLoss:      {"modrev.lease.losses", "Holds that ended lost or unreachable."},
+	LeaseGrant:     {"modrev.lease.grants", "etcd leases granted for TTLs, tenures and sessions."},
+	LeaseLoss:      {"modrev.lease.losses", "Holds and sessions that ended lost or unreachable."},
 }
 
 // Metrics records to one MeterProvider. A nil *Metrics records nothing.

@@ -1,22 +1,14 @@
-// Package watch runs one watch, across reconnects.
-//
-// Each watch has a gRPC stream of its own and is read only as fast as its
-// consumer asks. HTTP/2 flow control then bounds what an unread watch holds,
-// and etcd catches it up later. Sharing a stream would need a queue for each
-// watch, and one lagging watch would silence progress for all.
 package watch
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"math"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
 
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/op"
@@ -24,168 +16,160 @@ import (
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
-const progressInterval = time.Second
+// This file is the consumer's side: all of it runs on the consumer's goroutine.
 
-// Watch selects the changes to the keys from Key up to End, in etcd's notation.
-type Watch struct {
-	Conn     grpc.ClientConnInterface
-	Metrics  *telemetry.Metrics
+const (
+	// A sample of sampledKeys shows whether a range's values are large.
+	sampledKeys = 8
+	// largeValue makes at most 512 events to a fragment.
+	largeValue = 4 << 10
+)
+
+// Range selects the keys from Key up to End, in etcd's notation.
+type Range struct {
 	Key, End string
 	PrevKV   bool
 }
 
+// Watch is what a consumer asks for.
+type Watch struct {
+	Range
+	After int64 // the revision after which it starts
+	Marks bool  // it wants progress marks
+}
+
 // Deliver takes one whole revision, or with no events a progress mark, and
-// says whether to go on.
+// says whether to go on. The events are its own.
 type Deliver func(revision int64, events []*mvccpb.Event) bool
 
-// Revision reads the cluster's revision linearizably.
-func (w Watch) Revision(ctx context.Context) (int64, error) {
-	reply, err := w.read(ctx, &pb.RangeRequest{Key: []byte(w.Key), CountOnly: true})
+// Revision reads the cluster's revision linearizably. It needs no more
+// permission than a watch of r does.
+func (h *Hub) Revision(ctx context.Context, r Range) (int64, error) {
+	epoch := h.history.Epoch()
+	reply, err := h.kv.Range(ctx, &pb.RangeRequest{Key: []byte(r.Key), CountOnly: true})
+	epoch.Saw(reply.GetHeader(), 0)
 	return reply.GetHeader().GetRevision(), err
 }
 
-func (w Watch) read(ctx context.Context, request *pb.RangeRequest) (*pb.RangeResponse, error) {
-	return pb.NewKVClient(retry.Conn{ClientConnInterface: w.Conn}).Range(ctx, request)
-}
-
-// Run delivers every change after the given revision. It returns nil if
-// deliver asked to stop, and otherwise says why it ended.
-func (w Watch) Run(ctx context.Context, after int64, deliver Deliver) error {
-	r := run{Watch: w, cursor: cursor{delivered: after, deliver: deliver}}
-	var backoff retry.Backoff
+// Run delivers every change that w selects, across reconnects. It returns nil
+// if deliver asked to stop, and otherwise says why it ended.
+func (h *Hub) Run(ctx context.Context, w Watch, deliver Deliver) error {
+	s := &subscriber{
+		Watch: w, hub: h, epoch: h.history.Epoch(), wake: make(chan struct{}, 1),
+		cursor: w.After, taken: w.After, grace: firstGrace, confirmTimeout: firstConfirmTimeout,
+	}
+	if md, ok := metadata.FromOutgoingContext(ctx); ok {
+		s.metadata, s.metadataKey = md, fmt.Sprintf("%q", md)
+	}
+	defer s.leave()
+	c := consumer{subscriber: s}
 	for {
-		began := time.Now()
-		err := r.session(ctx)
-		if errors.Is(err, errStopped) {
-			return nil
-		}
-		if !fault.IsTransient(err) {
+		if err := s.ended(ctx); err != nil {
 			return err
 		}
-		if time.Since(began) > progressInterval {
-			backoff = retry.Backoff{}
+		var err error
+		switch next := s.take(); {
+		case next.doubted != 0:
+			err = c.checkReached(ctx, next.doubted)
+		case next.change != nil:
+			events := next.change.claim(h)
+			if err = c.setPrevKVs(ctx, events); err == nil && !deliver(next.change.revision, events) {
+				return nil
+			}
+		case next.failure != nil:
+			err = c.recover(ctx, next.failure)
+		default:
+			s.wait(ctx)
 		}
-		if err := backoff.Wait(ctx, err); err != nil {
-			return err
-		}
-	}
-}
-
-type run struct {
-	Watch
-	cursor    cursor
-	created   bool
-	clusterID uint64
-}
-
-// session reads one stream until it fails.
-func (r *run) session(ctx context.Context) error {
-	streamCtx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	// Only the server chooses the size of a message, so none may be refused.
-	stream, err := pb.NewWatchClient(r.Conn).Watch(streamCtx, grpc.MaxCallRecvMsgSize(math.MaxInt32))
-	if err != nil {
-		return fault.Classify(ctx, err)
-	}
-	r.cursor.rewind()
-	go send(streamCtx, stream, &pb.WatchCreateRequest{
-		Key: []byte(r.Key), RangeEnd: []byte(r.End), StartRevision: min(r.cursor.delivered, math.MaxInt64-1) + 1,
-		PrevKv: r.PrevKV, Fragment: true, ProgressNotify: true,
-	})
-	for {
-		reply, err := stream.Recv()
-		switch {
-		case errors.Is(err, io.EOF):
-			return fault.Unavailable("the server ended the watch")
-		case err != nil:
-			return fault.Classify(ctx, err)
-		}
-		if err := r.handle(ctx, reply); err != nil {
+		if err != nil {
 			return err
 		}
 	}
 }
 
-// send creates the watch, then keeps asking for progress, which etcd would
-// otherwise report only every ten minutes. Recv reports any failure.
-func send(ctx context.Context, stream pb.Watch_WatchClient, create *pb.WatchCreateRequest) {
-	request := &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}}
-	progress := &pb.WatchRequest{RequestUnion: &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}}
-	for ; stream.Send(request) == nil; request = progress {
-		select {
-		case <-time.After(progressInterval):
-		case <-ctx.Done():
-			return
-		}
-	}
+// consumer is the state of Run that nothing else sees.
+type consumer struct {
+	*subscriber
+	backoff retry.Backoff
+	failed  time.Time // when its feed last did
 }
 
-func (r *run) handle(ctx context.Context, reply *pb.WatchResponse) error {
-	switch {
-	case reply.CompactRevision != 0:
-		return fmt.Errorf("%w: the watch is at revision %d, and history starts at %d", fault.ErrCompacted, r.cursor.delivered, reply.CompactRevision)
-	case reply.Canceled && reply.CancelReason == "":
-		return fault.Unavailable("the server cancelled the watch")
-	case reply.Canceled:
-		return fault.WatchRefusal(reply.CancelReason)
-	case reply.Created:
-		return r.checkHistory(ctx, reply.Header)
-	case len(reply.Events) == 0:
-		return r.cursor.progress(reply.Header.GetRevision())
+// recover prepares to attach again after the feed failed, or returns why not.
+func (c *consumer) recover(ctx context.Context, failure error) error {
+	if errors.Is(failure, fault.ErrTooLarge) {
+		return c.makeRoom(ctx, failure)
 	}
-	for _, event := range reply.Events {
-		if err := r.cursor.begin(event.Kv.GetModRevision()); err != nil {
-			return err
-		}
-		if err := r.setPrevKV(ctx, event); err != nil {
-			return err
-		}
-		r.cursor.add(event)
+	if !fault.IsTransient(failure) {
+		return failure
 	}
-	if reply.Fragment {
+	c.hub.metrics.Count(ctx, telemetry.WatchRestart)
+	if time.Since(c.failed) > time.Second {
+		c.backoff = retry.Backoff{}
+	}
+	c.failed = time.Now()
+	return c.backoff.Wait(ctx, failure)
+}
+
+// makeRoom chooses the stage for a watch whose stream met too large a message.
+// A detached subscriber's stage is its consumer's to set.
+func (c *consumer) makeRoom(ctx context.Context, tooLarge error) error {
+	switch c.stage {
+	case behindInPieces:
+		return tooLarge
+	case behindWhole:
+		c.stage = behindInPieces
 		return nil
 	}
-	return r.cursor.flush()
+	sample, err := c.read(ctx, &pb.RangeRequest{Key: []byte(c.Key), RangeEnd: []byte(c.End), Limit: sampledKeys})
+	if err != nil && !errors.Is(err, fault.ErrTooLarge) {
+		return err
+	}
+	size := 0
+	for _, kv := range sample.GetKvs() {
+		size += len(kv.Value)
+	}
+	c.stage = behindWhole
+	if err != nil || size > largeValue*len(sample.Kvs) {
+		c.stage = behindInPieces
+	}
+	return nil
 }
 
-// checkHistory refuses a cluster that has not reached the cursor, on which
-// etcd would wait in silence and then deliver changes from another history.
-func (r *run) checkHistory(ctx context.Context, header *pb.ResponseHeader) error {
-	if r.created {
-		r.Metrics.Count(ctx, telemetry.WatchRestart)
+// read outlasts any outage, as the watch does.
+func (c *consumer) read(ctx context.Context, request *pb.RangeRequest) (*pb.RangeResponse, error) {
+	for {
+		reply, err := c.hub.kv.Range(ctx, request) // it paces itself
+		if !fault.IsTransient(err) || fault.ContextErr(ctx) != nil {
+			return reply, err
+		}
 	}
-	r.created = true
-	if id := header.GetClusterId(); r.clusterID == 0 {
-		r.clusterID = id
-	} else if id != 0 && id != r.clusterID {
-		return fmt.Errorf("%w: cluster %x was replaced by %x", fault.ErrFutureRevision, r.clusterID, id)
-	}
-	if header.GetRevision() >= r.cursor.delivered {
-		return nil
-	}
-	current, err := r.Revision(ctx) // this member may only be lagging
-	if err == nil && current < r.cursor.delivered {
+}
+
+// checkReached refuses a cluster that has not reached revision, on which etcd
+// would wait in silence and then deliver changes from another history.
+func (c *consumer) checkReached(ctx context.Context, revision int64) error {
+	reply, err := c.read(ctx, &pb.RangeRequest{Key: []byte(c.Key), CountOnly: true})
+	if now := reply.GetHeader().GetRevision(); err == nil && now < revision {
 		return fmt.Errorf("%w: the watch is at revision %d and the cluster at %d; was it restored from a backup?",
-			fault.ErrFutureRevision, r.cursor.delivered, current)
+			fault.ErrFutureRevision, revision, now)
 	}
 	return err
 }
 
-// setPrevKV makes PrevKv present exactly when it was asked for. etcd drops it
+// setPrevKVs makes PrevKv present exactly when it was asked for. etcd drops it
 // in silence after a compaction, and can do so just after the watch is created.
-func (r *run) setPrevKV(ctx context.Context, event *mvccpb.Event) error {
-	created := event.Type == mvccpb.Event_PUT && event.Kv.CreateRevision == event.Kv.ModRevision
-	if !r.PrevKV || created {
-		event.PrevKv = nil
-		return nil
+func (c *consumer) setPrevKVs(ctx context.Context, events []*mvccpb.Event) error {
+	for _, event := range events {
+		created := event.Type == mvccpb.Event_PUT && event.Kv.CreateRevision == event.Kv.ModRevision
+		if !c.PrevKV || created {
+			event.PrevKv = nil
+		} else if event.PrevKv == nil {
+			reply, err := c.read(ctx, &pb.RangeRequest{Key: event.Kv.Key, Revision: event.Kv.ModRevision - 1})
+			if err != nil {
+				return fmt.Errorf("reading the previous value of %s: %w", fault.Key(string(event.Kv.Key)), err)
+			}
+			event.PrevKv = op.Found(reply)
+		}
 	}
-	if event.PrevKv != nil {
-		return nil
-	}
-	reply, err := r.read(ctx, &pb.RangeRequest{Key: event.Kv.Key, Revision: event.Kv.ModRevision - 1})
-	if err != nil {
-		return fmt.Errorf("reading the previous value of %s: %w", fault.Key(string(event.Kv.Key)), err)
-	}
-	event.PrevKv = op.Found(reply)
 	return nil
 }

@@ -104,6 +104,7 @@ func (m *Mirror) await(ctx context.Context, revision int64) (*snapshot, error) {
 		if s.revision >= revision {
 			return s, nil
 		}
+		m.store.RequestProgress(revision)
 		select {
 		case <-s.replaced:
 		case <-m.orphaned:

@@ -56,7 +56,7 @@ type Bench struct {
 func Open(ctx context.Context, cfg clientv3.Config, parent string, s Scenario) (b *Bench, err error) {
 	b = &Bench{scenario: s, root: parent + rand.Text()[:8] + "/", peer: &peer{}, value: value}
 	if s.valueSize > 0 {
-		b.value = bytes.Repeat(value, s.valueSize/valueSize)
+		b.value = bytes.Repeat(value, 1+s.valueSize/valueSize)[:s.valueSize]
 	}
 	if b.modrev.Store, err = store.Open(ctx, cfg, s.options(b.root)...); err != nil {
 		return b, err
@@ -124,10 +124,12 @@ func (b *Bench) listPrefix() string { return b.root + "list/" }
 func (b *Bench) Round(ctx context.Context, who Contender, ops int, around func(timed func())) (Sample, error) {
 	r := round{Bench: b, prefix: b.root + "round/", callers: b.scenario.Callers, ops: ops}
 	r.client = map[Contender]client{Peer: b.peer, Modrev: b.modrev, Floor: b.floor, Unshared: b.unshared}[who]
+	ctx, cancel := context.WithCancel(ctx) // ends the round's watches
+	defer cancel()
 	w, err := b.scenario.workload(ctx, r)
 	var sample Sample
 	if err == nil {
-		around(func() { sample, err = measure(ctx, r.callers, ops, w.do) })
+		around(func() { sample, err = measure(ctx, r.callers, ops, w) })
 	}
 	if err == nil {
 		var left []*mvccpb.KeyValue

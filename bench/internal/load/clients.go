@@ -31,6 +31,8 @@ type client interface {
 	getMany(ctx context.Context, keys []string) ([]*mvccpb.KeyValue, error)
 	createWithTTL(ctx context.Context, key string, value []byte, ttl time.Duration) (verdict, error)
 	increment(ctx context.Context, key string) error
+	// watch shows more the events under prefix after a revision, until it has had enough.
+	watch(ctx context.Context, prefix string, after int64, more func([]*mvccpb.Event) bool) error
 	// list reads all of prefix, limit keys at a time, as it likes if that is 0,
 	// or at once if it is whole.
 	list(ctx context.Context, prefix string, limit int64, page func([]*mvccpb.KeyValue)) error

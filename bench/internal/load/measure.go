@@ -11,13 +11,15 @@ import (
 	"time"
 )
 
-// Sample is what one round measured. CPU and memory are this process's.
+// Sample is what one round measured. CPU and memory are this process's, but for
+// EtcdCPU, which the caller fills in if it can.
 type Sample struct {
 	Ops          int     `json:"ops"`
 	OpsPerSecond float64 `json:"opsPerSecond"`
 	P50          float64 `json:"p50Seconds"`
 	P99          float64 `json:"p99Seconds"`
 	CPU          float64 `json:"cpuSecondsPerOp"`
+	EtcdCPU      float64 `json:"etcdCPUSecondsPerOp,omitempty"`
 	Bytes        float64 `json:"bytesPerOp"`
 	Allocations  float64 `json:"allocationsPerOp"`
 	PeakLiveHeap float64 `json:"peakLiveHeapBytes"`
@@ -60,7 +62,7 @@ func watchHeap() (peak func() uint64) {
 	}
 }
 
-func measure(ctx context.Context, callers, ops int, do func(ctx context.Context, caller, i int) error) (Sample, error) {
+func measure(ctx context.Context, callers, ops int, w work) (Sample, error) {
 	latencies := make([]time.Duration, ops)
 	var next atomic.Int64
 	var failure atomic.Pointer[error]
@@ -75,7 +77,7 @@ func measure(ctx context.Context, callers, ops int, do func(ctx context.Context,
 			defer cancel()
 			for i := int(next.Add(1) - 1); i < ops && failure.Load() == nil; i = int(next.Add(1) - 1) {
 				began := time.Now()
-				if err := do(ctx, caller, i); err != nil {
+				if err := w.do(ctx, caller, i); err != nil {
 					first := err
 					failure.CompareAndSwap(nil, &first)
 				}
@@ -84,6 +86,11 @@ func measure(ctx context.Context, callers, ops int, do func(ctx context.Context,
 		})
 	}
 	running.Wait()
+	if w.finish != nil && failure.Load() == nil {
+		if err := w.finish(); err != nil {
+			failure.Store(&err)
+		}
+	}
 	after, heap := readUsage(), peak()
 	if err := failure.Load(); err != nil {
 		return Sample{}, *err

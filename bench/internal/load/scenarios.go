@@ -12,6 +12,7 @@ type Scenario struct {
 	Work             string
 	Members, Callers int
 	Keys             int  // that a list reads
+	Events           int  // that a watch delivers in one operation
 	Long             bool // takes minutes, so runs only on request
 	// RoundTrip, if set, is added between the clients and etcd.
 	RoundTrip time.Duration
@@ -28,6 +29,9 @@ func (s Scenario) Name() string {
 	name := fmt.Sprintf("%s/callers=%d/members=%d", s.Work, s.Callers, s.Members)
 	if s.Keys > 0 {
 		name = fmt.Sprintf("%s/keys=%d/members=%d", s.Work, s.Keys, s.Members)
+	}
+	if s.Events > 0 {
+		name = fmt.Sprintf("%s/events=%d/members=%d", s.Work, s.Events, s.Members)
 	}
 	if s.RoundTrip > 0 {
 		name += fmt.Sprint("/rtt=", s.RoundTrip)
@@ -92,6 +96,10 @@ func nearby() []Scenario {
 		{Work: "shared-update", Members: 3, Callers: 256, workload: update, shared: true},
 		{Work: "receipts-update", Members: 1, Callers: 1, workload: update, receipts: true},
 		{Work: "receipts-update", Members: 1, Callers: 256, workload: update, receipts: true},
+		{Work: "200-watches", Members: 1, Callers: 16, workload: watching(200)},
+		{Work: "live-watch", Members: 1, Callers: 16, workload: watching(1)},
+		{Work: "watch-backlog", Members: 1, Callers: 1, Events: 20_000, workload: backlog, valueSize: 100},
+		{Work: "watch-deletes", Members: 1, Callers: 1, Events: 100_000, workload: massDelete, valueSize: 100},
 		{Work: "list", Members: 1, Callers: 1, Keys: 100_000, workload: listing(pageSize)},
 		{Work: "list", Members: 1, Callers: 1, Keys: 50_000, Long: true, workload: listing(pageSize)},
 		{Work: "list", Members: 1, Callers: 1, Keys: 500_000, Long: true, workload: listing(pageSize)},

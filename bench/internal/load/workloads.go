@@ -56,8 +56,9 @@ type round struct {
 
 // work is a prepared round.
 type work struct {
-	do    func(ctx context.Context, caller, i int) error
-	check func(kvs []*mvccpb.KeyValue) bool // of all that is under the prefix afterwards
+	do     func(ctx context.Context, caller, i int) error
+	finish func() error                      // if not nil, is timed too
+	check  func(kvs []*mvccpb.KeyValue) bool // of all that is under the prefix afterwards
 }
 
 type workload func(context.Context, round) (work, error)

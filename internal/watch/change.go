@@ -1,0 +1,67 @@
+package watch
+
+import (
+	"bytes"
+	"slices"
+	"sync/atomic"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+)
+
+// eventOverhead is about what a decoded event takes besides its keys and values.
+const eventOverhead = 320
+
+// change is one whole revision, or with no events a progress mark. Any number
+// of queues may hold it, and nobody alters it while another does.
+type change struct {
+	revision int64
+	events   []*mvccpb.Event
+	bytes    int64
+	holders  atomic.Int32
+}
+
+// newChange copies the slice, which would keep the rest of its message in memory.
+func newChange(events []*mvccpb.Event) *change {
+	c := &change{revision: events[0].Kv.GetModRevision(), events: slices.Clone(events)}
+	for _, e := range events {
+		c.bytes += int64(eventOverhead + len(e.Kv.GetKey()) + len(e.Kv.GetValue()) + len(e.PrevKv.GetKey()) + len(e.PrevKv.GetValue()))
+	}
+	return c
+}
+
+func (c *change) hold(h *Hub) {
+	if c.holders.Add(1) == 1 {
+		h.queuedBytes.Add(c.bytes)
+	}
+}
+
+func (c *change) release(h *Hub) {
+	if c.holders.Add(-1) == 0 {
+		h.queuedBytes.Add(-c.bytes)
+	}
+}
+
+// claim releases c and returns events that are the caller's own. The last
+// holder gets the originals, so a watch that shares nothing copies nothing.
+func (c *change) claim(h *Hub) []*mvccpb.Event {
+	defer c.release(h)
+	if c.holders.Load() == 1 || len(c.events) == 0 {
+		return c.events
+	}
+	events := make([]*mvccpb.Event, len(c.events))
+	for i, e := range c.events {
+		events[i] = &mvccpb.Event{Type: e.Type, Kv: cloneKV(e.Kv), PrevKv: cloneKV(e.PrevKv)}
+	}
+	return events
+}
+
+// cloneKV is several times as fast as proto.Clone.
+func cloneKV(kv *mvccpb.KeyValue) *mvccpb.KeyValue {
+	if kv == nil {
+		return nil
+	}
+	return &mvccpb.KeyValue{
+		Key: bytes.Clone(kv.Key), Value: bytes.Clone(kv.Value), Lease: kv.Lease,
+		CreateRevision: kv.CreateRevision, ModRevision: kv.ModRevision, Version: kv.Version,
+	}
+}

@@ -1,0 +1,167 @@
+package watch
+
+import (
+	"fmt"
+	"math"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+// feed is one watch at the server. The Hub's lock guards it.
+//
+// It brings every change after floor, and each of its subscribers has a cursor
+// of at least floor. It is dropped when the last of them leaves.
+type feed struct {
+	Range
+	stream      *stream
+	subscribers map[*subscriber]struct{}
+	floor       int64
+	partial     []*mvccpb.Event // the start of a revision that comes in fragments
+
+	// fromNow asks for no start revision. etcd ignores progress requests on a
+	// stream while a watch there starts beyond the current revision, as one does
+	// that starts after the last write.
+	fromNow bool
+	id      int64
+	created bool
+	barrier barrier
+}
+
+func (f *feed) createRequest() *pb.WatchRequest {
+	create := &pb.WatchCreateRequest{
+		WatchId: f.id, Key: []byte(f.Key), RangeEnd: []byte(f.End), PrevKv: f.PrevKV,
+		Fragment: f.stream.key.stage == behindInPieces,
+		// Behind a proxy, etcd's periodic marks are the only ones.
+		ProgressNotify: f.stream.key.marks,
+	}
+	if !f.fromNow {
+		create.StartRevision = min(f.floor, math.MaxInt64-1) + 1
+	}
+	return &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}}
+}
+
+func (f *feed) add(s *subscriber) {
+	s.feed, f.subscribers[s] = f, struct{}{}
+	if f.created && s.cursor > s.epoch.Newest() {
+		s.doubt()
+	}
+}
+
+func (f *feed) remove(s *subscriber) {
+	s.feed = nil
+	delete(f.subscribers, s)
+	if len(f.subscribers) == 0 {
+		f.stream.drop(f)
+	}
+}
+
+func (f *feed) move(s *subscriber, to *feed) {
+	f.remove(s)
+	to.add(s)
+}
+
+func (f *feed) fail(err error) {
+	for s := range f.subscribers {
+		s.detach(err)
+	}
+}
+
+// onCreated takes the header of the server's confirmation.
+func (f *feed) onCreated(header *pb.ResponseHeader) {
+	st, revision := f.stream, header.GetRevision()
+	f.created, f.barrier.revision = true, revision
+	if f.fromNow && (revision > f.floor || st.server != etcd) {
+		// It may have missed a write, so another takes its place.
+		replacement := st.newFeed(f.Range, f.floor)
+		for s := range f.subscribers {
+			f.move(s, replacement)
+		}
+		return
+	}
+	for s := range f.subscribers {
+		// This member may only be lagging, and a proxy may make the header up.
+		if s.cursor > min(revision, s.epoch.Newest()) {
+			s.doubt()
+		}
+	}
+	if header.GetClusterId() != 0 {
+		f.regroup(revision)
+	}
+}
+
+// onEvents passes on the revisions that reply completes.
+func (f *feed) onEvents(reply *pb.WatchResponse) {
+	events := reply.Events
+	if len(f.partial) > 0 {
+		events = append(f.partial, events...)
+	}
+	var changes []*change
+	first := 0 // of the revision at hand
+	for i := len(f.partial); i < len(events); i++ {
+		if events[i].Kv.GetModRevision() != events[first].Kv.GetModRevision() {
+			changes, first = append(changes, newChange(events[first:i])), i
+		}
+	}
+	f.partial = events[first:]
+	if !reply.Fragment {
+		changes, f.partial = append(changes, newChange(f.partial)), nil
+	}
+	if len(changes) > 0 {
+		f.floor = max(f.floor, changes[len(changes)-1].revision)
+		f.offer(changes, reply.Header)
+	}
+}
+
+// onProgress passes on a mark.
+func (f *feed) onProgress(mark []*change, header *pb.ResponseHeader) {
+	if len(f.partial) == 0 {
+		f.offer(mark, header)
+	}
+}
+
+func (f *feed) offer(changes []*change, header *pb.ResponseHeader) {
+	for s := range f.subscribers {
+		s.offer(changes)
+	}
+	if len(f.partial) == 0 {
+		f.regroup(header.GetRevision())
+	}
+}
+
+// regroup moves the subscribers that have caught up, given that the server was
+// at revision: to the current stage, and there to the oldest feed of their range.
+func (f *feed) regroup(revision int64) {
+	st := f.stream
+	if st.key.stage != current {
+		for s := range f.subscribers {
+			if revision-s.cursor <= nearRevisions {
+				f.remove(s)
+				s.stage = current
+				st.hub.attach(s)
+			}
+		}
+		return
+	}
+	if siblings := st.byRange[f.Range]; len(siblings) > 1 && siblings[0] != f {
+		for s := range f.subscribers {
+			if s.cursor >= siblings[0].floor {
+				f.move(s, siblings[0])
+			}
+		}
+	}
+}
+
+// onCompacted ends the watches that needed what is gone. The others had joined
+// further on, and attach again.
+func (f *feed) onCompacted(oldest int64) {
+	for s := range f.subscribers {
+		if s.cursor+1 >= oldest {
+			s.detach(fault.Unavailable("a shared watch fell behind a compaction"))
+		} else {
+			s.detach(fmt.Errorf("%w: the watch is at revision %d, and history starts at %d", fault.ErrCompacted, s.cursor, oldest))
+		}
+	}
+}

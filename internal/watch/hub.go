@@ -1,0 +1,125 @@
+// Package watch runs all of a Store's watches on a few gRPC streams.
+//
+// A consumer's watch is a subscriber, which has a cursor and a queue. A watch at
+// the server is a feed, which serves any number of subscribers. Streams are read
+// as fast as they deliver, so no consumer delays another. A subscriber whose
+// queue fills is detached from its feed, and attaches again at its cursor once
+// the consumer has emptied the queue: etcd's history is the overflow buffer.
+//
+// A stream for each watch would bound memory by flow control alone. But it
+// costs etcd two goroutines and 40 kB for each, and a proxy may allow only 100.
+package watch
+
+import (
+	"sync"
+	"sync/atomic"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
+
+	"github.com/modrev-kv/modrev/internal/history"
+	"github.com/modrev-kv/modrev/internal/retry"
+	"github.com/modrev-kv/modrev/internal/telemetry"
+)
+
+const (
+	// nearRevisions is how far behind a watch may be and still count as current.
+	// It bounds the message with which etcd catches it up.
+	nearRevisions = 16
+	// maxPrivateStreams watches at a time have a stream to themselves.
+	maxPrivateStreams = 16
+)
+
+// Hub is safe for concurrent use. It runs goroutines only while it has watches.
+type Hub struct {
+	watches pb.WatchClient // makes one attempt
+	kv      pb.KVClient    // retries
+	history *history.Tracker
+	metrics *telemetry.Metrics
+
+	queuedBytes atomic.Int64 // of all queues; what several share counts once
+
+	mu      sync.Mutex            // guards all streams, feeds and subscribers
+	streams map[streamKey]*stream // those that take new feeds
+}
+
+// NewHub returns a Hub on conn. tracker should be told of all of conn's answers.
+func NewHub(conn grpc.ClientConnInterface, tracker *history.Tracker, metrics *telemetry.Metrics) *Hub {
+	return &Hub{
+		watches: pb.NewWatchClient(conn), kv: pb.NewKVClient(retry.Conn{ClientConnInterface: conn}),
+		history: tracker, metrics: metrics, streams: map[streamKey]*stream{},
+	}
+}
+
+// stage says how a watch gets its events. Watches at different stages are on
+// different streams, because one that lags silences its whole stream's progress.
+//
+// etcd catches a watch up with messages of 1,000 revisions, however large. It
+// can cut them into fragments, but at a cost that is quadratic in the events of
+// a fragment. So fragments are asked for only once a message has proved too
+// large, and only if the values are large and so the events few.
+type stage uint8
+
+const (
+	current        stage = iota // a message is a revision, which is needed whole anyway
+	behind                      // a message may have up to maxCatchUpBytes
+	behindWhole                 // one had more, in small events
+	behindInPieces              // one had more, in large events
+)
+
+// streamKey holds all in which two watches must agree to share a stream.
+type streamKey struct {
+	epoch    *history.Epoch
+	metadata string // the caller's, which may hold credentials
+	// Waits come and go, and each may lag at first. They need no progress marks,
+	// so they are kept from the watches that do.
+	marks bool
+	stage stage
+	// owner, if not nil, has the stream to itself, which is then read only as fast
+	// as its consumer reads. Detaching would waste the rest of a huge message.
+	owner *subscriber
+}
+
+// attach gives s, which has no feed, one that starts at or before its cursor.
+// The caller holds mu.
+func (h *Hub) attach(s *subscriber) {
+	key := streamKey{epoch: s.epoch, metadata: s.metadataKey, marks: s.Marks, stage: s.stage}
+	if s.stage == behindInPieces && h.privateStreams() < maxPrivateStreams {
+		key.owner = s
+	}
+	st := h.streams[key]
+	if st == nil {
+		st = h.startStream(key, s)
+		h.streams[key] = st
+	}
+	st.feedFor(s).add(s)
+}
+
+func (h *Hub) privateStreams() (n int) {
+	for key := range h.streams {
+		if key.owner != nil {
+			n++
+		}
+	}
+	return n
+}
+
+// RequestProgress asks etcd, now, to tell the watches that want marks that they
+// have reached revision.
+func (h *Hub) RequestProgress(revision int64) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for key, st := range h.streams {
+		if key.marks && st.progress.want(revision) {
+			st.wakeSender()
+		}
+	}
+}
+
+// signal wakes the goroutine that waits on c, a channel with room for one.
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}

@@ -1,0 +1,90 @@
+package watch
+
+import "time"
+
+const (
+	progressInterval = time.Second
+	// etcd ignores a request while any watch on the stream lags, so one that is
+	// waited for is repeated, after a pause that doubles from firstProgressPause.
+	firstProgressPause = 10 * time.Millisecond
+	// catchUpInterval is how often etcd serves the watches that lag.
+	catchUpInterval = 100 * time.Millisecond
+)
+
+// progress decides, without I/O, when a stream asks for progress and to which
+// of its feeds an answer applies.
+type progress struct {
+	next  time.Time     // when to ask
+	pause time.Duration // after that
+
+	asked, answered int64 // answered counts only the requests known to be settled
+	open            bool  // the last request has had no answer
+	reached, wanted int64 // revisions
+	wantedMore      bool  // wanted has grown since the last request
+}
+
+// barrier tells the answers that were made before a feed existed from the later
+// ones. An earlier answer can arrive after the feed's confirmation, and would
+// then vouch for events that are still to come.
+type barrier struct {
+	asked    int64 // requests that were sent before the feed was
+	revision int64 // of the server, after it had created the feed
+}
+
+// due reports whether to ask now, and takes it that the caller does.
+func (p *progress) due(now time.Time) bool {
+	if now.Before(p.next) {
+		return false
+	}
+	p.asked++
+	p.open, p.wantedMore = true, false
+	p.next, p.pause = now.Add(p.pause), min(2*p.pause, progressInterval)
+	return true
+}
+
+// hurry makes the next request leave within d.
+func (p *progress) hurry(d time.Duration, now time.Time) {
+	if soon := now.Add(d); soon.Before(p.next) {
+		p.next = soon
+	}
+	p.pause = min(p.pause, max(d, firstProgressPause))
+}
+
+// want asks for a mark of at least revision, and reports whether that is news.
+func (p *progress) want(revision int64) bool {
+	if revision <= p.reached || revision <= p.wanted && p.pause < progressInterval {
+		return false
+	}
+	p.wanted, p.wantedMore = revision, true
+	if p.open {
+		p.hurry(firstProgressPause, time.Now()) // the answer may do
+	} else {
+		p.hurry(0, time.Now())
+	}
+	return true
+}
+
+// covers reports whether the answer at hand, of the given revision, was made
+// after the feed with b existed.
+func (p *progress) covers(b barrier, revision int64) bool {
+	if revision > b.revision {
+		p.answered = max(p.answered, b.asked) // earlier ones have come, or were ignored
+		return true
+	}
+	return p.answered >= b.asked
+}
+
+// settle takes note of an answer. complete says that it covered every feed.
+func (p *progress) settle(revision int64, complete bool, now time.Time) {
+	p.answered++
+	p.open = false
+	if complete {
+		p.reached = max(p.reached, revision)
+	}
+	switch {
+	case p.reached >= p.wanted && complete:
+		p.next, p.pause = now.Add(progressInterval), progressInterval
+	case p.wantedMore || !complete:
+		p.hurry(0, now)
+	}
+}

@@ -1,0 +1,234 @@
+package watch
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+const (
+	maxCatchUpBytes = 32 << 20
+	// If etcd refuses a stream's token, grpc-proxy never confirms the watch. So
+	// the wait for that is bounded, by a time that doubles whenever it runs out.
+	firstConfirmTimeout, longestConfirmTimeout = 2 * time.Second, time.Minute
+)
+
+// server is what a stream has turned out to lead to.
+type server uint8
+
+const (
+	unknownServer server = iota
+	// etcd takes the IDs that we choose, and confirms watches in order.
+	etcd
+	// proxy is grpc-proxy, which does neither, so watches are created one at a
+	// time. It logs an error for each progress request, so it gets none.
+	proxy
+)
+
+// stream is one gRPC stream and its feeds. It ends when it fails or its last
+// feed is dropped. The Hub's lock guards its state, and is held by the caller of
+// every method in this file.
+type stream struct {
+	hub    *Hub
+	key    streamKey
+	ctx    context.Context
+	cancel context.CancelFunc
+	work   chan struct{} // wakes the sender
+	room   chan struct{} // wakes the receiver, if the stream has an owner
+
+	outage   error // why it could not be opened so far
+	server   server
+	progress progress
+
+	// A feed is in unsent, then in unconfirmed, and then in byID.
+	unsent, unconfirmed []*feed
+	byID                map[int64]*feed
+	byRange             map[Range][]*feed // all that have subscribers, oldest first
+	cancelled           []int64           // IDs that the server has yet to be told of
+	lastID              int64
+	confirmTimeout      time.Duration
+	confirmBy           time.Time // for the last feed that was sent
+}
+
+func (h *Hub) startStream(key streamKey, first *subscriber) *stream {
+	st := &stream{
+		hub: h, key: key, work: make(chan struct{}, 1), room: make(chan struct{}, 1),
+		progress:       progress{next: time.Now().Add(progressInterval), pause: progressInterval},
+		confirmTimeout: first.confirmTimeout,
+		byID:           map[int64]*feed{}, byRange: map[Range][]*feed{},
+	}
+	st.ctx, st.cancel = context.WithCancel(context.Background())
+	if first.metadata != nil {
+		st.ctx = metadata.NewOutgoingContext(st.ctx, first.metadata)
+	}
+	go st.run()
+	return st
+}
+
+func (st *stream) wakeSender() { signal(st.work) }
+
+// feedFor returns a feed that s can join, which may be new.
+func (st *stream) feedFor(s *subscriber) *feed {
+	for _, f := range st.byRange[s.Range] {
+		// Joining one that is further behind would mean waiting for it.
+		if s.cursor == f.floor || s.cursor > f.floor && st.key.stage == current {
+			return f
+		}
+	}
+	f := st.newFeed(s.Range, s.cursor)
+	f.fromNow = st.key.marks && st.key.stage == current && st.server != proxy && s.cursor >= s.epoch.Newest()
+	return f
+}
+
+func (st *stream) newFeed(r Range, after int64) *feed {
+	f := &feed{Range: r, stream: st, floor: after, subscribers: map[*subscriber]struct{}{}}
+	st.byRange[r] = append(st.byRange[r], f)
+	st.unsent = append(st.unsent, f)
+	st.wakeSender()
+	return f
+}
+
+// drop forgets a feed that has no subscribers left.
+func (st *stream) drop(f *feed) {
+	same := func(other *feed) bool { return other == f }
+	if st.byRange[f.Range] = slices.DeleteFunc(st.byRange[f.Range], same); len(st.byRange[f.Range]) == 0 {
+		delete(st.byRange, f.Range)
+	}
+	switch {
+	case len(st.byRange) == 0:
+		st.seal()
+		st.cancel()
+	case f.created:
+		st.cancelAtServer(f)
+	case f.id == 0:
+		st.unsent = slices.DeleteFunc(st.unsent, same)
+	}
+}
+
+func (st *stream) cancelAtServer(f *feed) {
+	delete(st.byID, f.id)
+	st.cancelled = append(st.cancelled, f.id)
+	st.wakeSender()
+}
+
+// seal makes later watches use another stream.
+func (st *stream) seal() {
+	if st.hub.streams[st.key] == st {
+		delete(st.hub.streams, st.key)
+	}
+}
+
+// takeRequests returns what to send now, and when to look again.
+func (st *stream) takeRequests(now time.Time) (requests []*pb.WatchRequest, next time.Duration) {
+	if st.server != etcd && len(st.unconfirmed) > 0 && now.After(st.confirmBy) {
+		st.giveUpUnconfirmed()
+	}
+	for _, id := range st.cancelled {
+		requests = append(requests, &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CancelRequest{CancelRequest: &pb.WatchCancelRequest{WatchId: id}}})
+	}
+	st.cancelled = nil
+	for len(st.unsent) > 0 && (st.server == etcd || len(st.unconfirmed) == 0) {
+		f := st.unsent[0]
+		st.unsent[0], st.unsent = nil, st.unsent[1:]
+		st.lastID++
+		f.id, f.barrier.asked = st.lastID, st.progress.asked
+		st.unconfirmed, st.confirmBy = append(st.unconfirmed, f), now.Add(st.confirmTimeout)
+		requests = append(requests, f.createRequest())
+	}
+	if st.server != etcd {
+		return requests, firstConfirmTimeout / 4
+	}
+	if st.progress.due(now) {
+		requests = append(requests, &pb.WatchRequest{RequestUnion: &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}})
+	}
+	return requests, st.progress.next.Sub(now)
+}
+
+// giveUpUnconfirmed sends the watches that wait for a confirmation to a new
+// stream. Each makes a read first, which renews the token or says what is wrong.
+func (st *stream) giveUpUnconfirmed() {
+	st.seal()
+	for _, f := range slices.Concat(st.unconfirmed, st.unsent) {
+		for s := range f.subscribers {
+			s.confirmTimeout = min(2*st.confirmTimeout, longestConfirmTimeout)
+			s.doubt()
+			s.detach(nil)
+		}
+	}
+}
+
+func (st *stream) handle(reply *pb.WatchResponse) {
+	f := st.byID[reply.WatchId]
+	switch {
+	case reply.Created:
+		st.onCreated(reply)
+	case reply.WatchId == clientv3.InvalidWatchID:
+		st.onProgress(reply.Header)
+	case f == nil: // it has been cancelled
+	case reply.CompactRevision != 0:
+		f.onCompacted(reply.CompactRevision)
+	case reply.Canceled:
+		f.fail(cancellation(reply))
+	case len(reply.Events) > 0:
+		f.onEvents(reply)
+	default:
+		f.onProgress([]*change{{revision: reply.Header.GetRevision()}}, reply.Header)
+	}
+}
+
+func cancellation(reply *pb.WatchResponse) error {
+	if reply.CancelReason == "" {
+		return fault.Unavailable("the server cancelled the watch")
+	}
+	return fault.WatchRefusal(reply.CancelReason)
+}
+
+func (st *stream) onCreated(reply *pb.WatchResponse) {
+	if len(st.unconfirmed) == 0 {
+		return
+	}
+	f := st.unconfirmed[0]
+	st.unconfirmed[0], st.unconfirmed = nil, st.unconfirmed[1:]
+	defer st.wakeSender()
+	if reply.Canceled {
+		f.fail(cancellation(reply))
+		return
+	}
+	if st.server == unknownServer {
+		st.server = proxy
+		if reply.WatchId == f.id {
+			st.server = etcd
+		}
+	}
+	f.id = reply.WatchId
+	if len(f.subscribers) == 0 {
+		st.cancelAtServer(f)
+		return
+	}
+	st.byID[f.id] = f
+	if f.floor < reply.Header.GetRevision() && (st.key.marks || st.key.stage != current) {
+		// Only a mark shows that a quiet watch has caught up.
+		st.progress.reached = min(st.progress.reached, f.floor)
+		st.progress.hurry(catchUpInterval, time.Now())
+	}
+	f.onCreated(reply.Header)
+}
+
+func (st *stream) onProgress(header *pb.ResponseHeader) {
+	mark, complete := []*change{{revision: header.GetRevision()}}, true
+	for _, f := range st.byID {
+		if st.progress.covers(f.barrier, header.GetRevision()) {
+			f.onProgress(mark, header)
+		} else if f.floor < header.GetRevision() {
+			complete = false
+		}
+	}
+	st.progress.settle(header.GetRevision(), complete, time.Now())
+	st.wakeSender()
+}

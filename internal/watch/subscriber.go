@@ -1,0 +1,224 @@
+package watch
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"google.golang.org/grpc/metadata"
+
+	"github.com/modrev-kv/modrev/internal/history"
+)
+
+// limits bound a queue, in bytes. A queue is cut back to unread once its
+// consumer has stopped reading, and takes no more while it holds over busy.
+type limits struct{ unread, busy int64 }
+
+var (
+	usualLimits = limits{unread: 2 << 20, busy: 8 << 20}
+	// tightLimits apply while all queues together hold over maxQueuedBytes.
+	tightLimits = limits{unread: 0, busy: 256 << 10}
+)
+
+const (
+	maxQueuedBytes = 128 << 20
+	// A consumer that has spent its grace on one item has stopped reading. The
+	// grace doubles whenever that is acted on, since each resumption makes etcd
+	// read the backlog again.
+	firstGrace, longestGrace = 250 * time.Millisecond, 8 * time.Second
+)
+
+// subscriber is one consumer's watch.
+//
+// Every change up to taken has gone to the consumer. The queue holds those after
+// taken and up to cursor. A feed, if there is one, brings those after cursor.
+type subscriber struct {
+	Watch
+	hub         *Hub
+	epoch       *history.Epoch
+	metadata    metadata.MD
+	metadataKey string
+	wake        chan struct{}
+
+	// The Hub's lock guards the rest.
+	taken, cursor  int64
+	queue          []*change
+	bytes          int64 // in queue
+	feed           *feed
+	stage          stage
+	failure        error // why it has no feed; nil if its queue filled, and at first
+	doubted        bool  // the cluster may not have reached cursor
+	confirmTimeout time.Duration
+
+	busySince time.Time // when the consumer took the item that it has; zero while it waits
+	grace     time.Duration
+	recheck   *time.Timer // not nil while a call of enforceLimits is pending
+}
+
+// step is what the consumer should do next. With no field set, it waits.
+type step struct {
+	doubted int64 // check that the cluster has reached this revision
+	change  *change
+	failure error
+}
+
+func (s *subscriber) take() step {
+	s.hub.mu.Lock()
+	defer s.hub.mu.Unlock()
+	s.busySince = time.Time{}
+	switch {
+	case s.doubted:
+		s.doubted = false
+		return step{doubted: s.cursor}
+	case len(s.queue) > 0:
+		return step{change: s.pop()}
+	case s.failure != nil:
+		failure := s.failure
+		s.failure = nil
+		return step{failure: failure}
+	case s.feed == nil:
+		if newest := s.epoch.Newest(); s.stage == current && (newest == 0 || newest-s.cursor > nearRevisions) {
+			s.stage = behind
+		}
+		s.hub.attach(s)
+	}
+	return step{}
+}
+
+func (s *subscriber) pop() *change {
+	c := s.queue[0]
+	s.queue[0] = nil
+	if len(s.queue) == 1 && cap(s.queue) <= 64 {
+		s.queue = s.queue[:0] // a consumer that keeps up allocates nothing
+	} else {
+		s.queue = s.queue[1:]
+	}
+	s.bytes -= c.bytes
+	s.taken, s.busySince = c.revision, time.Now()
+	if s.feed != nil && s.feed.stream.key.owner == s {
+		signal(s.feed.stream.room)
+	}
+	return c
+}
+
+func (s *subscriber) wait(ctx context.Context) {
+	select {
+	case <-s.wake:
+	case <-ctx.Done():
+	case <-s.epoch.Ended():
+	}
+}
+
+// ended returns why the watch is over, or nil.
+func (s *subscriber) ended(ctx context.Context) error {
+	err := ctx.Err()
+	if err == nil {
+		return s.epoch.Err()
+	}
+	s.hub.mu.Lock()
+	defer s.hub.mu.Unlock()
+	if s.feed != nil && s.feed.stream.outage != nil {
+		return fmt.Errorf("%w: %w", err, s.feed.stream.outage)
+	}
+	return err
+}
+
+func (s *subscriber) leave() {
+	s.hub.mu.Lock()
+	defer s.hub.mu.Unlock()
+	s.detach(nil)
+	s.trim(-1)
+	if s.recheck != nil {
+		s.recheck.Stop()
+	}
+}
+
+// The caller of each of the following holds the Hub's lock.
+
+// offer queues what s has not seen of changes, which came in one message.
+func (s *subscriber) offer(changes []*change) {
+	if changes[len(changes)-1].revision <= s.cursor {
+		return
+	}
+	if s.bytes > s.limits().busy && s.feed.stream.key.owner != s {
+		s.detach(nil)
+		return
+	}
+	for _, c := range changes {
+		if c.revision > s.cursor {
+			s.push(c)
+		}
+	}
+	s.enforceLimits()
+}
+
+func (s *subscriber) push(c *change) {
+	s.cursor = c.revision
+	if len(c.events) == 0 && !s.Marks {
+		return
+	}
+	if last := len(s.queue) - 1; last >= 0 && len(c.events) == 0 && len(s.queue[last].events) == 0 {
+		s.queue[last].release(s.hub) // the newer mark says more
+		s.queue = s.queue[:last]
+	}
+	c.hold(s.hub)
+	s.queue = append(s.queue, c)
+	s.bytes += c.bytes
+	signal(s.wake)
+}
+
+func (s *subscriber) limits() limits {
+	if s.hub.queuedBytes.Load() > maxQueuedBytes {
+		return tightLimits
+	}
+	return usualLimits
+}
+
+// enforceLimits cuts back a long queue whose consumer has stopped reading.
+func (s *subscriber) enforceLimits() {
+	limit := s.limits().unread
+	switch {
+	case s.bytes <= limit:
+	case !s.busySince.IsZero() && time.Since(s.busySince) >= s.grace:
+		s.detach(s.failure)
+		s.trim(limit)
+		s.grace = min(2*s.grace, longestGrace)
+	case s.recheck == nil:
+		s.recheck = time.AfterFunc(firstGrace/2, func() {
+			s.hub.mu.Lock()
+			defer s.hub.mu.Unlock()
+			s.recheck = nil
+			s.enforceLimits()
+		})
+	}
+}
+
+// trim drops the newest changes of a detached subscriber, until at most limit
+// bytes are left.
+func (s *subscriber) trim(limit int64) {
+	for len(s.queue) > 0 && s.bytes > limit {
+		last := len(s.queue) - 1
+		s.bytes -= s.queue[last].bytes
+		s.queue[last].release(s.hub)
+		s.queue[last], s.queue = nil, s.queue[:last]
+		s.cursor = s.taken
+		if last > 0 {
+			s.cursor = s.queue[last-1].revision
+		}
+	}
+}
+
+// detach takes s off its feed. Once the consumer has emptied the queue, it deals
+// with failure, unless that is nil, and attaches again.
+func (s *subscriber) detach(failure error) {
+	if s.feed != nil {
+		s.feed.remove(s)
+	}
+	s.failure = failure
+	signal(s.wake)
+}
+
+func (s *subscriber) doubt() {
+	s.doubted = true
+	signal(s.wake)
+}

@@ -1,0 +1,116 @@
+package watch
+
+import (
+	"errors"
+	"io"
+	"math"
+	"slices"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/retry"
+)
+
+// This file is a stream's I/O, on its two goroutines.
+
+func (st *stream) run() {
+	wire, err := st.open()
+	if err == nil {
+		go st.send(wire)
+		err = st.receive(wire)
+	}
+	st.hub.mu.Lock()
+	defer st.hub.mu.Unlock()
+	for _, feeds := range st.byRange {
+		for _, f := range slices.Clone(feeds) {
+			for s := range f.subscribers {
+				s.stage = max(s.stage, behind) // there is no telling for how long it is cut off
+			}
+			f.fail(err)
+		}
+	}
+}
+
+// open keeps trying for all of the stream's watches, however many there are.
+func (st *stream) open() (pb.Watch_WatchClient, error) {
+	limit := math.MaxInt32 // only the server chooses the size, so the user's limit cannot apply
+	if st.key.stage == behind {
+		limit = maxCatchUpBytes
+	}
+	for backoff := (retry.Backoff{}); ; {
+		wire, err := st.hub.watches.Watch(st.ctx, grpc.MaxCallRecvMsgSize(limit))
+		if err != nil {
+			err = fault.Classify(st.ctx, err)
+		}
+		st.hub.mu.Lock()
+		st.outage = err
+		st.hub.mu.Unlock()
+		if !fault.IsTransient(err) {
+			return wire, err
+		}
+		if err := backoff.Wait(st.ctx, err); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// send ends with the stream. Any failure is the receiver's to report.
+func (st *stream) send(wire pb.Watch_WatchClient) {
+	timer := time.NewTimer(progressInterval)
+	defer timer.Stop()
+	for {
+		st.hub.mu.Lock()
+		requests, next := st.takeRequests(time.Now())
+		st.hub.mu.Unlock()
+		for _, request := range requests {
+			if wire.Send(request) != nil {
+				return
+			}
+		}
+		timer.Reset(next)
+		select {
+		case <-st.work:
+		case <-timer.C:
+		case <-st.ctx.Done():
+			return
+		}
+	}
+}
+
+func (st *stream) receive(wire pb.Watch_WatchClient) error {
+	for {
+		reply, err := wire.Recv()
+		switch {
+		case errors.Is(err, io.EOF):
+			return fault.Unavailable("the server ended the watch")
+		case err != nil:
+			return fault.Classify(st.ctx, err)
+		}
+		st.key.epoch.Saw(reply.Header, 0)
+		st.hub.mu.Lock()
+		if st.key.epoch.Err() == nil {
+			st.handle(reply)
+		}
+		st.hub.mu.Unlock()
+		st.awaitRoom()
+	}
+}
+
+// awaitRoom holds up a private stream while its owner's queue is full.
+func (st *stream) awaitRoom() {
+	for s := st.key.owner; s != nil && st.ctx.Err() == nil; {
+		st.hub.mu.Lock()
+		full := s.bytes > usualLimits.unread
+		st.hub.mu.Unlock()
+		if !full {
+			return
+		}
+		select {
+		case <-st.room:
+		case <-st.ctx.Done():
+		}
+	}
+}

@@ -1,0 +1,132 @@
+package lease
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/retry"
+	"github.com/modrev-kv/modrev/internal/watch"
+)
+
+// Acquire waits until the lease is free, begins a tenure and keeps it. ctx
+// bounds only the wait, which outlasts any outage. Acquire never adopts a tenure
+// because it has the same holder: a restarted process waits for its former self.
+func (r *Registry) Acquire(ctx context.Context, name, holder string, d time.Duration) (*Hold, error) {
+	var backoff retry.Backoff
+	var crowd crowd
+	for {
+		began := time.Now()
+		t, seenAt, err := r.create(ctx, name, holder, d)
+		if err == nil {
+			t, err = r.refresh(ctx, t)
+		}
+		switch {
+		case err == nil:
+			return r.hold(ctx, t), nil
+		case errors.Is(err, ErrHeld):
+			crowd.foundHeld(time.Since(began), errors.Is(err, errOutrun))
+			held := err
+			err = r.awaitTurn(ctx, name, seenAt, &crowd)
+			if ctx.Err() != nil {
+				err = fmt.Errorf("%w: %w", ctx.Err(), held)
+			}
+		case errors.Is(err, ErrLost) || errors.Is(err, ErrUnavailable) && ctx.Err() == nil:
+			err = backoff.Wait(ctx, err)
+		}
+		if err != nil {
+			return nil, annotate("acquire", name, err)
+		}
+	}
+}
+
+// refresh renews a tenure that took long to begin, or gives it up.
+func (r *Registry) refresh(ctx context.Context, t tenure) (tenure, error) {
+	if time.Since(t.sent) <= t.Duration/renewEvery {
+		return t, nil
+	}
+	var err error
+	if t.sent, err = r.renewWithin(ctx, t); err != nil {
+		r.discard(ctx, t.etcdLease)
+	}
+	return t, err
+}
+
+// awaitTurn returns nil once it is time for another attempt: the lease, held at
+// the given revision, has been free for the crowd's delay, or may have.
+func (r *Registry) awaitTurn(ctx context.Context, name string, after int64, c *crowd) error {
+	watching, stop := context.WithCancel(ctx)
+	defer stop()
+	turn := time.AfterFunc(math.MaxInt64, stop)
+	defer turn.Stop()
+	err := r.watchTenure(watching, name, after, func(event *mvccpb.Event) bool {
+		if event.Type == mvccpb.Event_DELETE {
+			turn.Reset(c.delay())
+		} else {
+			turn.Stop()
+		}
+		return true
+	})
+	if watching.Err() != nil {
+		return ctx.Err()
+	}
+	return err
+}
+
+// watchTenure shows each change of name's tenure key after the given revision to
+// more. It returns nil once more returns false, or changes may have been missed.
+func (r *Registry) watchTenure(ctx context.Context, name string, after int64, more func(*mvccpb.Event) bool) error {
+	w := watch.Watch{Range: watch.Range{Key: r.tenureKey(name)}, After: after}
+	err := r.conn.Watches.Run(ctx, w, func(_ int64, events []*mvccpb.Event) bool { return more(events[len(events)-1]) })
+	if errors.Is(err, fault.ErrCompacted) || errors.Is(err, fault.ErrFutureRevision) {
+		return nil
+	}
+	return err
+}
+
+const (
+	// largestCrowd is the number of waiters for which the delays are shaped.
+	largestCrowd = 1024
+	// The first window is this many reads long, which is a few attempts.
+	firstWindowInReads = 16
+	shortestWindow     = 20 * time.Millisecond
+	longestWindow      = 2 * time.Second
+)
+
+// crowd keeps the waiters for a lease from all rushing at it when it falls free.
+// An attempt that loses costs etcd three writes.
+//
+// A waiter that has been beaten once waits a random time within a window, and
+// stays put if another takes the lease meanwhile. Late times are exponentially
+// more likely, so the earliest waiter is well ahead of the second however many
+// there are. A queue of keys, as in clientv3's Mutex, would be fair as well, but
+// a waiter that crashed would hold up the rest until its lease expired.
+type crowd struct {
+	quickest time.Duration // of the attempts that found the lease held
+	window   time.Duration // 0 until it has been beaten
+}
+
+// foundHeld takes note of an attempt. outrun says that it wrote, and lost.
+func (c *crowd) foundHeld(took time.Duration, outrun bool) {
+	first := c.quickest == 0
+	if first || took < c.quickest {
+		c.quickest = took
+	}
+	switch {
+	case c.window == 0 && (outrun || !first):
+		c.window = min(max(firstWindowInReads*c.quickest, shortestWindow), longestWindow/8)
+	case outrun:
+		c.window = min(2*c.window, longestWindow)
+	}
+}
+
+func (c *crowd) delay() time.Duration {
+	fraction := math.Log1p((largestCrowd-1)*rand.Float64()) / math.Log(largestCrowd)
+	return time.Duration(fraction * float64(c.window))
+}
