@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/netip"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -144,4 +145,28 @@ func TestNameWithSeveralAddressesIsThoseMembers(t *testing.T) {
 		assert.Equal(t, cfg.Endpoints[0], name, "a user's dialer gets the name")
 		return dialTCP(ctx, address(c.Members()[2]))
 	}))
+}
+
+func TestNameThatGainsAnAddressFailsNoWrite(t *testing.T) {
+	var grown atomic.Bool
+	resolveTo(t, func() []netip.Addr {
+		if grown.Load() {
+			return []netip.Addr{netip.MustParseAddr("127.0.0.1"), netip.MustParseAddr("127.0.0.2")}
+		}
+		return []netip.Addr{netip.MustParseAddr("127.0.0.1")}
+	})
+	t.Setenv("NO_PROXY", "*")
+	c := etcdtest.New(t)
+	cfg := c.Config()
+	cfg.Endpoints[0] = strings.Replace(cfg.Endpoints[0], "127.0.0.1", "etcd.localhost", 1)
+	s := open(t, cfg)
+	c.Members()[0].Link().SetLatency(100 * time.Millisecond)
+	ctx, stop := context.WithCancel(t.Context())
+	creating := background(func() error { return createUntil(ctx, s) })
+	eventually(t, "it writes", func() bool { return count(t, s, "/k/") > 0 })
+	grown.Store(true)
+	require.NoError(t, second(s.List(t.Context(), "/k/", store.ListOptions{}))) // which dials again
+	eventually(t, "the addresses are members", func() bool { return healthy(t, s) == 2 })
+	stop()
+	require.NoError(t, receive(t, creating))
 }

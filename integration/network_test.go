@@ -292,3 +292,16 @@ func TestStreamLimitStarvesNoCall(t *testing.T) {
 		})
 	}
 }
+
+func TestMemberThatTakesOneConnectionServesEverything(t *testing.T) {
+	c, _ := start(t)
+	var dialled atomic.Bool
+	s := open(t, dialWith(c.Config(), func(ctx context.Context, address string) (net.Conn, error) {
+		if dialled.Swap(true) {
+			return nil, syscall.ECONNREFUSED
+		}
+		return dialTCP(ctx, address)
+	}))
+	w := watchInBackground(t, s, "k", store.WatchOptions{})
+	assert.Equal(t, set(t, s, "k", strings.Repeat("v", 100_000)), w.next(t).Revision)
+}

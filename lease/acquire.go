@@ -21,8 +21,7 @@ import (
 func (r *Registry) Acquire(ctx context.Context, name, holder string, d time.Duration) (*Hold, error) {
 	var backoff retry.Backoff
 	var crowd crowd
-	for {
-		began := time.Now()
+	for waited := false; ; waited = true {
 		t, seenAt, err := r.create(ctx, name, holder, d)
 		if err == nil {
 			t, err = r.refresh(ctx, t)
@@ -31,7 +30,9 @@ func (r *Registry) Acquire(ctx context.Context, name, holder string, d time.Dura
 		case err == nil:
 			return r.hold(ctx, t), nil
 		case errors.Is(err, ErrHeld):
-			crowd.foundHeld(time.Since(began), errors.Is(err, errOutrun))
+			if outrun := errors.Is(err, errOutrun); outrun || waited {
+				crowd.beaten(outrun)
+			}
 			held := err
 			err = r.awaitTurn(ctx, name, seenAt, &crowd)
 			if ctx.Err() != nil {
@@ -93,10 +94,7 @@ func (r *Registry) watchTenure(ctx context.Context, name string, after int64, mo
 const (
 	// largestCrowd is the number of waiters for which the delays are shaped.
 	largestCrowd = 1024
-	// The first window is this many reads long, which is a few attempts.
-	firstWindowInReads = 16
-	shortestWindow     = 20 * time.Millisecond
-	longestWindow      = 2 * time.Second
+	shortestWindow, longestWindow = 20 * time.Millisecond, 2 * time.Second
 )
 
 // crowd keeps the waiters for a lease from all rushing at it when it falls free.
@@ -108,22 +106,16 @@ const (
 // there are. A queue of keys, as in clientv3's Mutex, would be fair as well, but
 // a waiter that crashed would hold up the rest until its lease expired.
 type crowd struct {
-	quickest time.Duration // of the attempts that found the lease held
-	window   time.Duration // 0 until it has been beaten
+	window time.Duration // 0 until it has been beaten
 }
 
-// foundHeld takes note of an attempt. outrun says that it wrote, and lost.
-func (c *crowd) foundHeld(took time.Duration, outrun bool) {
-	first := c.quickest == 0
-	if first || took < c.quickest {
-		c.quickest = took
+// beaten takes note that another waiter was first. outrun says that this one had
+// written by then, which shows that the window is short for the round trip.
+func (c *crowd) beaten(outrun bool) {
+	if outrun {
+		c.window = min(3*c.window, longestWindow)
 	}
-	switch {
-	case c.window == 0 && (outrun || !first):
-		c.window = min(max(firstWindowInReads*c.quickest, shortestWindow), longestWindow/8)
-	case outrun:
-		c.window = min(2*c.window, longestWindow)
-	}
+	c.window = max(c.window, shortestWindow)
 }
 
 func (c *crowd) delay() time.Duration {

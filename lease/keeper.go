@@ -21,6 +21,9 @@ const (
 // revokeTimeout bounds a revocation whose caller's context has ended.
 const revokeTimeout = 5 * time.Second
 
+// processStart is where the grid of renewal times begins.
+var processStart = time.Now()
+
 // keeper renews one etcd lease, for a Hold or a Session.
 //
 // etcd keeps the lease for its duration from when it got the last renewal, which
@@ -57,12 +60,18 @@ func (k *keeper) end(cause error) { k.cancel(k.annotate(cause)) }
 // run returns when the keeper has ended. It does no I/O, so that nothing can
 // delay that. A renewal starts on time even if the last one is still open.
 func (k *keeper) run() {
-	renewal := time.NewTimer(time.Until(k.expiry().Add(k.duration/renewEvery - validFor(k.duration))))
+	// Keepers that are due at about the same time renew together, which costs
+	// etcd a third as much.
+	period := k.duration / renewEvery
+	next := k.expiry().Add(period - validFor(k.duration))
+	next = next.Add(-next.Sub(processStart) % min(period/4, time.Second))
+	renewal := time.NewTimer(time.Until(next))
 	defer renewal.Stop()
 	for k.valid() {
 		select {
 		case <-renewal.C:
-			renewal.Reset(k.duration / renewEvery)
+			next = next.Add(period)
+			renewal.Reset(time.Until(next))
 			go k.renew()
 		case <-time.After(time.Until(k.expiry())):
 		case <-k.closed:

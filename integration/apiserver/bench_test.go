@@ -47,7 +47,7 @@ func rate(b *testing.B, s storage.Interface, callers, ops int, do operation) flo
 
 // storages returns pods in protobuf on one etcd: by the stock client, and by modrev.
 func storages(b *testing.B) (both [2]storage.Interface) {
-	etcd, err := benchetcd.Start(b.Context(), "", 1)
+	etcd, err := benchetcd.Start(b.Context(), "", 1, 0)
 	require.NoError(b, err)
 	b.Cleanup(etcd.Close)
 	protobuf, _ := runtime.SerializerInfoForMediaType(codecs.SupportedMediaTypes(), runtime.ContentTypeProtobuf)

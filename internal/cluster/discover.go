@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"context"
-	"errors"
 	"net"
 	"net/http"
 	"net/netip"
@@ -74,10 +73,8 @@ func (e endpoint) resolvable() bool {
 	return proxy == nil && err == nil
 }
 
-var errSeveralAddresses = errors.New("the name has several addresses, which are dialled one by one")
-
 // dialName connects to m's address. If m has none, and its name turns out to
-// have several, they take its place.
+// have several, they become members.
 func (m *member) dialName(ctx context.Context, hostPort string) (net.Conn, error) {
 	var dialer net.Dialer
 	if m.address.IsValid() {
@@ -88,11 +85,11 @@ func (m *member) dialName(ctx context.Context, hostPort string) (net.Conn, error
 		return nil, err
 	}
 	// One address of each family is one host, and the dialer tries both.
-	if len(addresses) == 1 || len(addresses) == 2 && addresses[0].Is4() != addresses[1].Is4() {
-		return dialer.DialContext(ctx, "tcp", hostPort)
+	oneHost := len(addresses) == 1 || len(addresses) == 2 && addresses[0].Is4() != addresses[1].Is4()
+	if !oneHost {
+		m.cluster.setAddresses(m.endpoint, addresses)
 	}
-	m.cluster.setAddresses(m.endpoint, addresses)
-	return nil, errSeveralAddresses
+	return dialer.DialContext(ctx, "tcp", hostPort)
 }
 
 func lookUp(ctx context.Context, host string) ([]netip.Addr, error) {
@@ -124,7 +121,7 @@ func (c *Cluster) startResolving(e endpoint) {
 }
 
 // setAddresses gives e a member for each address. One that is healthy stays
-// even if it is not listed, since a name server may list only some.
+// even if it is not listed: it has calls, and a name server may list only some.
 func (c *Cluster) setAddresses(e endpoint, addresses []netip.Addr) {
 	c.update(func(time.Time) {
 		first := slices.IndexFunc(c.members, func(m *member) bool { return m.target == e.target })
@@ -133,7 +130,7 @@ func (c *Cluster) setAddresses(e endpoint, addresses []netip.Addr) {
 		}
 		configured := c.members[first].configured
 		c.removeMembers(func(m *member) bool {
-			stays := m.address.IsValid() && (m.state.Problem() == "" || slices.Contains(addresses, m.address))
+			stays := m.state.Problem() == "" || slices.Contains(addresses, m.address)
 			return m.target == e.target && !stays
 		})
 		for _, address := range slices.Backward(addresses) {

@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/connectivity"
@@ -19,6 +20,8 @@ const (
 	maxConns = 256
 	// assumedStreams go on one connection while the server's limit is unknown.
 	assumedStreams = 15
+	// redialStreamsAfter is how long streams use main after a failed dial.
+	redialStreamsAfter = 5 * time.Second
 )
 
 // member is one address of an endpoint, and the connections to it.
@@ -32,10 +35,11 @@ type member struct {
 	streamLimit                          atomic.Int64 // the server's, for one connection; 0 if unknown
 	openCalls, openWatches, openRenewals atomic.Int64
 
-	mu     sync.Mutex
-	main   *conn
-	conns  []*conn      // main among them
-	closed *fault.Error // why it takes no more calls, or nil
+	mu         sync.Mutex
+	main       *conn
+	conns      []*conn      // main among them
+	dialFailed time.Time    // for a stream
+	closed     *fault.Error // why it takes no more calls, or nil
 }
 
 // conn is one connection and the calls in flight on it.
@@ -112,6 +116,9 @@ func (m *member) connFor(t traffic) *conn {
 	} else if !t.unary() {
 		room = assumedStreams
 	}
+	if !t.unary() && time.Since(m.dialFailed) < redialStreamsAfter && len(m.main.calls) < room/2 {
+		return m.main // the member takes no more connections
+	}
 	use := t.use
 	if use == core.Main {
 		if len(m.main.calls) < room {
@@ -145,6 +152,12 @@ func (m *member) connWithRoom(use core.Use, room int) *conn {
 		return conn
 	}
 	return last
+}
+
+func (m *member) noteFailedDial() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.dialFailed = time.Now()
 }
 
 func (m *member) mainConn() *conn {

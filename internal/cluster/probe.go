@@ -25,7 +25,8 @@ func (c *Cluster) probe(conn *conn, speaksForMember bool) {
 	atLeast := epoch.Newest()
 	result, err := p.run(speaksForMember)
 	c.update(func(now time.Time) {
-		if p.refusal != nil && !c.core.Foreign(conn.member.state) {
+		// Before the cluster is known, the refusal may be a stranger's.
+		if p.refusal != nil && c.core.ClusterID() != 0 && !c.core.Foreign(conn.member.state) {
 			c.session.expire(p.token, p.refusal)
 		}
 		if err != nil {

@@ -1,6 +1,9 @@
 package core
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 const (
 	// Patience is how long a call without a deadline waits on a connection that
@@ -8,9 +11,9 @@ const (
 	Patience = 30 * time.Second
 	// electionGrace lets a new leader commit what it inherited.
 	electionGrace = 200 * time.Millisecond
-	// slowestUpload, in bytes a second, extends that grace for requests that may
-	// still be on their way.
-	slowestUpload = 32 << 10
+	// uploadPerRoundTrip is half of HTTP/2's smallest window. It tells how long
+	// large requests may still be on their way, which extends that grace.
+	uploadPerRoundTrip = 32 << 10
 )
 
 // Kind says what it costs to give up on a call.
@@ -83,7 +86,10 @@ func (c *Core) lostInElection(conn *Conn, call Call, now time.Time) bool {
 	if conn.silence(now) != well {
 		return true
 	}
+	if !conn.provedAt.After(settled) {
+		return false
+	}
 	// The member has since caught up with the new leader, and still has no answer.
-	uploaded := settled.Add(time.Duration(conn.uploading) * time.Second / slowestUpload)
-	return conn.provedAt.After(uploaded)
+	upload := time.Duration(conn.uploading/uploadPerRoundTrip) * slices.Max(conn.latencies)
+	return conn.provedAt.After(call.Began.Add(upload))
 }

@@ -21,6 +21,9 @@ const (
 const (
 	busyProbeInterval = 200 * time.Millisecond
 	idleProbeInterval = time.Second
+	// unusedProbeInterval keeps a NAT or a load balancer from dropping a connection
+	// that carries nothing, which the next call would find out the hard way.
+	unusedProbeInterval = 20 * time.Second
 	// roundInterval is the least time between two probes that both count against
 	// a silent connection. It is under a Tick, so that each Tick can add one.
 	roundInterval = Tick * 4 / 5
@@ -89,9 +92,10 @@ func (c *Conn) Observe(a Activity, now time.Time) {
 	if a.Used || a.Open > 0 && c.use == Streams {
 		c.used = now
 	}
-	// A member that is stalled or cut off still acknowledges bytes. Main speaks
-	// for the member, so there they count only during an upload.
-	acknowledged := a.Received && c.failure == nil && (c.use != Main || a.Uploading > 0)
+	// A member that is stalled or cut off still acknowledges bytes, and still
+	// reports a watch's progress. So a few bytes count only towards a transfer.
+	transferring := a.Uploading > 0 || c.use == Bulk || c.use == Scans
+	acknowledged := a.Received && transferring && c.failure == nil
 	if a.Answered || a.Streaming || acknowledged {
 		c.alive, c.quietSince, c.missed = now, now, 0
 	}
@@ -126,7 +130,7 @@ func (c *Core) ProbeEnded(conn *Conn, p Probe, now time.Time) {
 	conn.alive, conn.provedAt, conn.missed = now, conn.probeSent, 0
 	conn.latencies = append(conn.latencies[max(0, len(conn.latencies)-1):], p.Latency)
 	if conn.use == Main {
-		c.identify(conn.member, p, now)
+		c.identify(conn.member, p)
 	}
 	for _, m := range c.members {
 		for _, other := range m.conns {
@@ -190,9 +194,11 @@ func (c *Core) suspicious(now time.Time) bool {
 }
 
 func (c *Conn) probeDue(now time.Time, suspicious bool) bool {
-	speaksForMember := c.use == Main || c.use == Spare
-	if c.probing || !speaksForMember && c.open == 0 {
+	if c.probing {
 		return false
+	}
+	if c.use != Main && c.use != Spare && c.open == 0 {
+		return !c.retired && min(now.Sub(c.probeSent), now.Sub(c.used)) >= unusedProbeInterval
 	}
 	slowedDown := len(c.latencies) == 2 && muchSlower(c.latencies[1], c.latencies[0])
 	interval := idleProbeInterval

@@ -6,9 +6,9 @@ import (
 	"time"
 )
 
-// strangerMemory is how long an endpoint that answered for another cluster,
-// while ours was alive, is kept from taking over when ours falls silent.
-const strangerMemory = 10 * time.Second
+// strangerWait is how long the chosen cluster must be gone before endpoints that
+// never were of it take over. They are more likely a mistake than a restore.
+const strangerWait = 20 * time.Second
 
 // identity says which cluster gets the calls.
 type identity struct {
@@ -16,6 +16,7 @@ type identity struct {
 	// id is 0 while most members refuse to tell theirs, as they do before a sign-in.
 	id       uint64
 	signedIn time.Time
+	voted    time.Time // when id last had a vote
 }
 
 // Foreign reports whether m is known to be of another cluster than the one that
@@ -47,21 +48,16 @@ func (c *Core) SignedIn(now time.Time) {
 }
 
 // identify takes note of what m said in a probe that it passed.
-func (c *Core) identify(m *Member, p Probe, now time.Time) {
+func (c *Core) identify(m *Member, p Probe) {
 	sent := m.main().probeSent
 	if p.ClusterID == 0 {
 		m.proven = m.proven || !sent.Before(c.identity.signedIn)
 		return
 	}
 	if p.ClusterID != m.clusterID {
-		m.identified, m.outvoted = now, time.Time{}
+		m.formerCluster = m.clusterID
 	}
 	m.proven, m.clusterID, m.id, m.leader, m.term = true, p.ClusterID, p.MemberID, p.Leader, p.Term
-	for _, other := range c.members {
-		if c.belongs(m) && c.Foreign(other) && sent.After(other.identified) {
-			other.outvoted = now
-		}
-	}
 }
 
 // vote keeps calls from being split between clusters. A cluster is chosen by
@@ -70,7 +66,7 @@ func (c *Core) identify(m *Member, p Probe, now time.Time) {
 // was restored. Without a majority, the last choice stands.
 func (c *Core) vote(now time.Time) {
 	votes, voters := map[uint64]int{}, 0
-	strangers := map[uint64]bool{}
+	successors := map[uint64]bool{} // clusters at an address of the chosen one
 	for _, m := range c.members {
 		if !m.hasVote(now) {
 			continue
@@ -79,17 +75,20 @@ func (c *Core) vote(now time.Time) {
 		if m.proven {
 			votes[m.clusterID]++
 		}
-		if now.Sub(m.outvoted) < strangerMemory {
-			strangers[m.clusterID] = true
+		if m.formerCluster == c.identity.id {
+			successors[m.clusterID] = true
 		}
+	}
+	if votes[c.identity.id] > 0 {
+		c.identity.voted = now
 	}
 	for id, n := range votes {
 		switch known := c.identity.id; {
 		case 2*n <= voters:
 		case known == 0:
-			c.identity.chosen, c.identity.id = true, id
+			c.identity.chosen, c.identity.id, c.identity.voted = true, id, now
 		case id == known || id == 0:
-		case !strangers[id] || votes[known] > 0:
+		case successors[id] || votes[known] > 0 || c.since(c.identity.voted, now) > strangerWait:
 			c.identity.id, c.election = id, election{}
 			c.log(slog.LevelWarn, "etcd cluster replaced", slog.String("cluster", strconv.FormatUint(id, 16)))
 		}

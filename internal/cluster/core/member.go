@@ -37,12 +37,11 @@ type Member struct {
 	configured bool
 	conns      []*Conn // the first is Main
 
-	proven       bool // a probe has passed, and told what follows
-	clusterID    uint64
-	id           uint64
-	leader, term uint64
-	identified   time.Time // since when it has told this clusterID
-	outvoted     time.Time // when another cluster last proved itself beside it
+	proven        bool // a probe has passed, and told what follows
+	clusterID     uint64
+	id            uint64
+	leader, term  uint64
+	formerCluster uint64 // the clusterID that it told before this one
 
 	rank               rank   // as of the last Step
 	problem            string // likewise; empty if it is healthy
@@ -122,9 +121,11 @@ func (m *Member) replaceMain(now time.Time) {
 		return c.use == Spare && !c.retired && c.failure == nil && !c.provedAt.IsZero() && c.missed == 0
 	})
 	if old := m.main(); i >= 0 && old.silence(now) == silent {
-		old.use, old.retired = Overflow, true
 		m.conns[0], m.conns[i] = m.conns[i], old
-		m.conns[0].use = Main
+		m.conns[0].use, old.use = Main, Overflow
+		for _, conn := range m.conns[1:] {
+			conn.retired = true // it may lead the same way
+		}
 	}
 }
 

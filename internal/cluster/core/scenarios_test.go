@@ -83,6 +83,7 @@ func TestBytesAreLife(t *testing.T) {
 		"a download that was unexpected": {Main, Activity{Streaming: true}, true},
 		"an upload":                      {Bulk, Activity{Received: true}, true},
 		"an upload before Bulk is up":    {Main, Activity{Received: true, Uploading: 1 << 20}, true},
+		"a stalled member's progress":    {Streams, Activity{Received: true}, false},
 		"other calls' answers":           {Main, Activity{Answered: true}, true},
 		"acknowledgements of a stall":    {Main, Activity{Received: true}, false},
 	} {
@@ -143,9 +144,10 @@ func TestElectionTakesBackOnlyEarlierWrites(t *testing.T) {
 	old, follower := w.nodes[0].links[0], w.nodes[1].links[0]
 	w.nodes[0].frozen, w.electing = true, true
 	get, direct, forwarded := w.call(old, SmallRead, 0), w.call(old, Write, 0), w.call(follower, Write, 0)
-	bulk := w.dial(w.nodes[1], Bulk)
-	bulk.traffic.Uploading = 1 << 20
-	upload := w.call(bulk, Write, 0)
+	w.nodes[2].latency = 300 * ms // as behind a transfer on a thin link
+	quick, thin := w.dial(w.nodes[1], Bulk), w.dial(w.nodes[2], Bulk)
+	quick.traffic.Uploading, thin.traffic = 1<<20, Activity{Uploading: 1 << 20, Received: true}
+	large, upload := w.call(quick, Write, 0), w.call(thin, Write, 0)
 	w.run(1500 * ms)
 	require.False(t, get.ended() || direct.ended() || forwarded.ended())
 
@@ -154,7 +156,7 @@ func TestElectionTakesBackOnlyEarlierWrites(t *testing.T) {
 	assert.Equal(t, w.nodes[1].Member, w.route.Leader)
 	later := w.call(follower, Write, 0)
 	assert.False(t, direct.ended(), "the new leader may yet commit it")
-	assert.Less(t, w.until(time.Minute, func() bool { return direct.ended() && forwarded.ended() }), 500*ms)
+	assert.Less(t, w.until(time.Minute, func() bool { return direct.ended() && forwarded.ended() && large.ended() }), 500*ms)
 	w.run(5 * time.Second)
 	assert.False(t, later.ended() || upload.ended())
 }
@@ -223,7 +225,15 @@ func TestQuickStrangerIsOutvoted(t *testing.T) {
 	assert.Contains(t, w.nodes[2].Problem(), "cluster c2")
 
 	w.nodes[0].failure, w.nodes[1].failure = errRefused, errRefused
-	assert.InDelta(t, 10, w.until(time.Minute, w.routesTo("m3")).Seconds(), 1.5, "a short outage does not hand it the calls")
+	assert.InDelta(t, 20, w.until(time.Minute, w.routesTo("m3")).Seconds(), 1.5, "a short outage does not hand it the calls")
+}
+
+func TestStrangerThatFirstAnswersInAnOutageMustWait(t *testing.T) {
+	w := newWorld(3)
+	w.nodes[2].cluster, w.nodes[2].frozen = 0xc2, true
+	w.run(3 * time.Second)
+	w.nodes[0].failure, w.nodes[1].failure, w.nodes[2].frozen = errRefused, errRefused, false
+	assert.Greater(t, w.until(time.Minute, w.routesTo("m3")), 19*time.Second)
 }
 
 func TestHangingEndpointDelaysTheVoteBriefly(t *testing.T) {
@@ -280,6 +290,6 @@ func TestIdleClusterIsProbedOnceASecond(t *testing.T) {
 	before := main.probes
 	w.run(10 * time.Minute)
 	assert.InDelta(t, 600, main.probes-before, 10)
-	assert.Zero(t, idle.probes)
+	assert.InDelta(t, 15, idle.probes, 1, "so that no NAT drops it")
 	assert.Len(t, w.nodes[0].links, 1, "the idle connection is closed")
 }
