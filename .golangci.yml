@@ -6,7 +6,7 @@ linters:
   enable: [copyloopvar, errorlint, gocritic, misspell, nilerr, nolintlint, revive, unconvert, unparam, usetesting]
   settings:
     errcheck:
-      exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln]
+      exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln, (*github.com/modrev-kv/modrev/store.Store).Close]
     revive:
       rules:
         - name: exported

@@ -7,7 +7,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/bench/internal/load"
-	"github.com/modrev-kv/modrev/internal/benchetcd"
+	"github.com/modrev-kv/modrev/internal/testkit/benchetcd"
 )
 
 func TestMain(m *testing.M) {

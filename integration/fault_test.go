@@ -9,7 +9,9 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -191,11 +193,10 @@ func (r *recorder) write(ctx context.Context, random *rand.Rand, keys []int) {
 }
 
 func TestFaultsNeverMakeAWriteLie(t *testing.T) {
-	for name, opt := range map[string]store.Option{"plain": {}, "receipts": store.WithReceipts(receiptPrefix)} {
-		t.Run(name, func(t *testing.T) {
-			rounds(t, func(t *testing.T, seed uint64) { checkWritesUnderFaults(t, seed, name == "receipts", opt) })
-		})
-	}
+	withAndWithoutReceipts(t, func(t *testing.T, receipts bool, opt store.Option) {
+		t.Parallel()
+		rounds(t, func(t *testing.T, seed uint64) { checkWritesUnderFaults(t, seed, receipts, opt) })
+	})
 }
 
 func checkWritesUnderFaults(t *testing.T, seed uint64, receipts bool, opt store.Option) {
@@ -281,7 +282,77 @@ func contend(ctx context.Context, s *store.Store, name, holder string, random *r
 	}
 }
 
+// Each key is a list that callers append to, so etcd's history shows every update.
+func TestFaultsNeverMisleadCombinedUpdatesOrJoinAGroup(t *testing.T) {
+	withAndWithoutReceipts(t, func(t *testing.T, receipts bool, opt store.Option) {
+		t.Parallel()
+		rounds(t, func(t *testing.T, seed uint64) { checkUpdatesUnderFaults(t, seed, receipts, opt) })
+	})
+}
+
+func checkUpdatesUnderFaults(t *testing.T, seed uint64, receipts bool, opt store.Option) {
+	c, _ := startThree(t)
+	s := openAcross(t, c.Config(), opt)
+	type result struct {
+		verdict  verdict
+		revision int64
+	}
+	var results sync.Map // by entry
+	during(t, c, seed, 48, func(running context.Context, id int, random *rand.Rand) {
+		for n := 0; running.Err() == nil; n++ {
+			entry, timeout := fmt.Sprint(id, ".", n), patience
+			if !receipts {
+				timeout = []time.Duration{5 * time.Millisecond, 5 * time.Second, 5 * time.Second}[random.IntN(3)]
+			}
+			ctx, cancel := context.WithTimeout(t.Context(), timeout)
+			response, err := s.Update(ctx, fmt.Sprintf("/%d/%d", id%4, id%16), func(current *mvccpb.KeyValue) (*store.Edit, error) {
+				entries := strings.Fields(string(current.GetValue()))
+				return &store.Edit{Value: []byte(strings.Join(append(entries[max(0, len(entries)-8):], entry), " "))}, nil
+			}, store.UpdateOptions{Combine: true})
+			cancel()
+			results.Store(entry, result{verdictOf(true, err), response.Revision})
+			lasting(running, time.Duration(random.IntN(200))*time.Millisecond)
+		}
+	})
+
+	appliedAt, last, groups := map[string]int64{}, map[string][]string{}, map[string]bool{}
+	combined, together := 0, map[int64]int{}
+	for _, event := range etcdEvents(t, c, "/") {
+		key, revision := string(event.Kv.Key), event.Kv.ModRevision
+		if strings.HasPrefix(key, receiptPrefix) {
+			continue
+		}
+		group := fmt.Sprint(path.Dir(key), "@", revision)
+		require.False(t, groups[group], "two writes of %s", group)
+		groups[group] = true
+		together[revision]++
+		entries := strings.Fields(string(event.Kv.Value))
+		added := entries
+		if before := last[key]; len(before) > 0 {
+			i := slices.Index(entries, before[len(before)-1])
+			require.GreaterOrEqual(t, i, 0, "%s lost an update at %d", key, revision)
+			added = entries[i+1:]
+		}
+		for _, entry := range added {
+			require.Zero(t, appliedAt[entry], "%s was applied twice", entry)
+			appliedAt[entry] = revision
+		}
+		last[key], combined = entries, combined+len(added)-1
+	}
+	for entry, value := range results.Range {
+		r := value.(result)
+		if r.verdict != maybe {
+			require.Equal(t, r.revision, appliedAt[entry.(string)], "%s: %v", entry, r.verdict)
+		}
+		require.True(t, r.verdict == applied || !receipts, "%s: %v", entry, r.verdict)
+	}
+	t.Log(len(appliedAt), "updates in", len(groups), "writes and", len(together), "revisions")
+	assert.Positive(t, combined)
+	assert.Less(t, len(together), len(groups), "writes must share")
+}
+
 func TestFaultsNeverLetADeposedHolderWrite(t *testing.T) {
+	t.Parallel()
 	rounds(t, func(t *testing.T, seed uint64) {
 		c, s := startThree(t)
 		var fencedOff atomic.Int64

@@ -72,9 +72,10 @@ func (*traffic) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Conte
 func (*traffic) HandleConn(context.Context, stats.ConnStats)                       {}
 
 func TestSmallEventsNeverComeInFragments(t *testing.T) {
+	large(t)
 	c, _ := start(t)
 	seen, cfg := countTraffic(c.Config())
-	s, keys := open(t, cfg), numbered("/k/", bulk(20_000))
+	s, keys := open(t, cfg), numbered("/k/", 20_000)
 	fill(t, c, keys, 2000) // more than a message may hold while a watch catches up
 	w := watchInBackground(t, s, "/k/", store.WatchOptions{AfterRevision: 1})
 	for events := 0; events < len(keys); {
@@ -139,7 +140,7 @@ func TestEveryWatchGetsEveryRevisionOnceWhateverItsPace(t *testing.T) {
 	c, writer := start(t)
 	link, cfg := ownLink(t, c)
 	s := open(t, cfg)
-	const writes = 400
+	writes := int64(bulk(400))
 	first := set(t, writer, "/w/0", "") // each revision from here on is one write
 	concurrently(13, func(i int) {
 		random := rand.New(rand.NewPCG(11, uint64(i)))
@@ -228,4 +229,30 @@ func TestRestoreIsNoticedWithoutAReconnect(t *testing.T) {
 	require.NoError(t, os.CopyFS(m.DataDir(), os.DirFS(backup)))
 	require.NoError(t, m.Restart())
 	require.ErrorIs(t, second(w.until(t, hasEvents)), store.ErrFutureRevision)
+}
+
+func TestNewWatchesDoNotSilenceProgress(t *testing.T) {
+	c, writer := start(t)
+	s := open(t, c.Config())
+	quiet := watchInBackground(t, s, "/quiet/", store.WatchOptions{})
+	ctx, stop := context.WithCancel(t.Context())
+	churning := background(func() error {
+		for ctx.Err() == nil {
+			written, _ := writer.Update(ctx, "/busy", increment, store.UpdateOptions{})
+			go func() {
+				ctx, cancel := context.WithTimeout(ctx, time.Second)
+				defer cancel()
+				for range s.Watch(ctx, fmt.Sprint("/", written.Revision), store.WatchOptions{AfterRevision: max(1, written.Revision-2)}) {
+				}
+			}()
+			lasting(ctx, 5*time.Millisecond)
+		}
+		return nil
+	})
+	for range 3 {
+		written := set(t, writer, "/elsewhere", "")
+		require.NoError(t, second(quiet.until(t, func(changes store.Changes) bool { return changes.Revision >= written })))
+	}
+	stop()
+	require.NoError(t, receive(t, churning))
 }

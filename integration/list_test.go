@@ -62,6 +62,7 @@ func TestListCountAndWatchAgreeOnAPrefix(t *testing.T) {
 }
 
 func TestPagingReturnsExactlyTheSnapshot(t *testing.T) {
+	large(t)
 	c, s := start(t)
 	random := rand.New(rand.NewPCG(1, 1))
 	// Enough keys for look-aheads: one huge namespace among tiny ones.
@@ -100,6 +101,7 @@ func TestPagingReturnsExactlyTheSnapshot(t *testing.T) {
 }
 
 func TestPagingWorkGrowsLinearly(t *testing.T) {
+	large(t)
 	c, _ := start(t)
 	keys := slices.Concat(numbered("/p/a/", 3), numbered("/p/huge/", 20_000), numbered("/p/z/", 3))
 	fill(t, c, keys, 1)
@@ -209,6 +211,7 @@ func TestBadTokensAreRefused(t *testing.T) {
 }
 
 func TestRequestsShrinkUnderALowReceiveLimit(t *testing.T) {
+	large(t)
 	c, _ := start(t)
 	tiny, large := numbered("/p/a", 1000), numbered("/p/b", 40)
 	fill(t, c, tiny, 1)
@@ -227,6 +230,7 @@ func TestRequestsShrinkUnderALowReceiveLimit(t *testing.T) {
 }
 
 func TestLargeListsComeInBoundedPieces(t *testing.T) {
+	large(t)
 	c, s := start(t)
 	keys := numbered("/p/", 120)
 	fill(t, c, keys, 256<<10)
@@ -259,4 +263,25 @@ func TestPagesSurviveABrokenConnection(t *testing.T) {
 		}
 	}
 	assert.Equal(t, keys, got)
+}
+
+func TestLimitedPagesOfALongListComeFromFewRequests(t *testing.T) {
+	c, _ := start(t)
+	keys := numbered("/p/", 5000)
+	fill(t, c, keys, 1)
+	spy, cfg := spyOn(c.Config())
+	s := open(t, cfg)
+	left := keys
+	var tokens []string
+	for page, err := range s.Pages(t.Context(), "/p/", store.ListOptions{Limit: 70}) {
+		require.NoError(t, err)
+		require.EqualValues(t, len(left), page.Count)
+		require.Equal(t, left[:min(70, len(left))], keysOf(page.Kvs))
+		left, tokens = left[len(page.Kvs):], append(tokens, page.Continue)
+	}
+	assert.Empty(t, left)
+	assert.Less(t, spy.count("Range"), 8)
+	resumed, err := s.List(t.Context(), "/p/", store.ListOptions{Limit: 1, Continue: tokens[10]})
+	require.NoError(t, err)
+	assert.Equal(t, keys[770:771], keysOf(resumed.Kvs))
 }

@@ -30,13 +30,19 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // patience bounds a wait for something that must happen.
 const patience = time.Minute
 
-// bulk is n, or a fifth of it when the suite runs again with shared revisions,
-// which do not bear on the tests that move much data.
+// bulk is n, or a fifth of it with -short, which is how the race detector runs.
 func bulk(n int) int {
-	if *shared {
+	if testing.Short() {
 		return n / 5
 	}
 	return n
+}
+
+// large skips, with -short, a test that is about a size and cannot be made smaller.
+func large(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it moves too much data for the race detector")
+	}
 }
 
 func open(t *testing.T, cfg clientv3.Config, opts ...store.Option) *store.Store {
@@ -208,6 +214,7 @@ type spy struct {
 	calls   map[string]int // by the last part of the method
 	counted int64          // keys that etcd counted for Range calls
 	largest int            // operations in one transaction
+	lastTxn int            // likewise, in the last
 	paused  chan struct{}
 	held    int
 }
@@ -226,7 +233,7 @@ func (s *spy) intercept(ctx context.Context, method string, request, reply any, 
 		s.counted += r.Count
 	}
 	if r, ok := reply.(*pb.TxnResponse); ok {
-		s.largest = max(s.largest, len(r.Responses))
+		s.largest, s.lastTxn = max(s.largest, len(r.Responses)), len(r.Responses)
 	}
 	paused := s.paused
 	if paused == nil || !strings.Contains(method, ".KV/") {

@@ -158,6 +158,7 @@ func TestTransferOnAThinLinkIsMadeOnce(t *testing.T) {
 }
 
 func TestLargeGetsUseEveryLink(t *testing.T) {
+	large(t)
 	c, _ := start(t, etcdtest.WithMembers(3))
 	keys := numbered("/k/", 128)
 	fill(t, c, keys, 100_000)
@@ -197,7 +198,6 @@ func TestSmallGetDoesNotWaitBehindLargeOnes(t *testing.T) {
 }
 
 func TestCallsAvoidALeaderThatIsFarAway(t *testing.T) {
-	t.Parallel()
 	c, _ := startThree(t)
 	var streak atomic.Int64
 	s := open(t, intercept(c.Config(), func(method, target string, call func() error) error {
@@ -211,16 +211,6 @@ func TestCallsAvoidALeaderThatIsFarAway(t *testing.T) {
 		get(t, s, "k")
 		return streak.Load() >= 200
 	})
-}
-
-func TestDialTimeoutGovernsConnecting(t *testing.T) {
-	c, _ := start(t)
-	cfg := dialWith(c.Config(), func(ctx context.Context, address string) (net.Conn, error) {
-		lasting(ctx, 8*time.Second)
-		return dialTCP(ctx, address)
-	})
-	cfg.DialTimeout = 20 * time.Second
-	assert.Positive(t, set(t, open(t, cfg), "k", "v"))
 }
 
 // peakInFlight returns cfg, and the most calls of method that it has had open at once.

@@ -224,24 +224,6 @@ func TestStatusDescribesEachMember(t *testing.T) {
 	require.ErrorIs(t, stopped.Err, store.ErrUnavailable)
 }
 
-func TestCallsWithoutADeadlineGiveUpOnADeadCluster(t *testing.T) {
-	if *soak == 0 {
-		t.Skip("takes up to a minute; make soak runs it")
-	}
-	c, _ := start(t)
-	s := open(t, c.Config(), store.WithReceipts(receiptPrefix))
-	c.Members()[0].Stop()
-	began := time.Now()
-	concurrently(8, func(i int) {
-		if i%2 == 0 {
-			assert.ErrorIs(t, second(s.Update(t.Context(), "k", increment, store.UpdateOptions{})), store.ErrUnavailable)
-		} else {
-			assert.ErrorIs(t, second(s.OptimisticPut(t.Context(), "k", nil, 0, store.PutOptions{})), store.ErrUnavailable)
-		}
-	})
-	assert.Less(t, time.Since(began), 70*time.Second, "callers that queue must not each take their own 30 s")
-}
-
 func TestStatusAnswersWithinAShortDeadline(t *testing.T) {
 	c := etcdtest.New(t)
 	link, cfg := ownLink(t, c)

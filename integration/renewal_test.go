@@ -167,3 +167,35 @@ func TestRenewalEndsItsStreamCleanly(t *testing.T) {
 	cancel()
 	require.NoError(t, receive(t, ends.errs))
 }
+
+func TestHolderThatComesStraightBackStarvesNobody(t *testing.T) {
+	c, hog := start(t)
+	ctx, stop := context.WithCancel(t.Context())
+	var tenures atomic.Int64
+	hogging := background(func() error {
+		for ctx.Err() == nil {
+			if hold, err := hog.Leases(leasePrefix).Acquire(ctx, "leader", "hog", time.Minute); err == nil {
+				tenures.Add(1)
+				lasting(ctx, 10*time.Millisecond)
+				_ = hold.Release(ctx)
+			}
+		}
+		return nil
+	})
+	s := open(t, c.Config())
+	for range 5 {
+		before := tenures.Load()
+		eventually(t, "the hog has it", func() bool { return tenures.Load() > before })
+		require.NoError(t, acquire(t, s, "other", time.Minute).Release(t.Context()))
+	}
+	stop()
+	require.NoError(t, receive(t, hogging))
+}
+
+func TestRenewalBehindAProxyIsConfirmed(t *testing.T) {
+	c, _ := start(t)
+	spy, cfg := spyOn(viaProxy(t, c))
+	hold := acquire(t, open(t, cfg), "a", 9*time.Second)
+	eventually(t, "it is renewed", func() bool { return hold.Lease().RenewTime.After(hold.Lease().AcquireTime) })
+	assert.Positive(t, spy.count("LeaseTimeToLive"))
+}

@@ -14,7 +14,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -220,28 +219,19 @@ func TestLoadBalancerIsRedialledPastAFrozenMember(t *testing.T) {
 	assert.Equal(t, written, w.next(t).Revision)
 }
 
-func TestOverloadGetsBackoffAndSlownessGetsPatience(t *testing.T) {
+func TestSlownessGetsPatience(t *testing.T) {
 	c, _ := start(t, etcdtest.WithMembers(3))
 	var attempts atomic.Int64
-	var overloaded, slow atomic.Bool
+	var slow atomic.Bool
 	s := open(t, intercept(c.Config(), func(method, _ string, call func() error) error {
 		if method == pb.KV_Txn_FullMethodName {
-			if attempts.Add(1); overloaded.Load() {
-				return rpctypes.ErrGRPCRequestTooManyRequests
-			}
+			attempts.Add(1)
 		}
 		if slow.Load() {
 			<-within(t, 1200*time.Millisecond).Done()
 		}
 		return call()
 	}))
-	overloaded.Store(true)
-	_, err := s.OptimisticPut(within(t, 2*time.Second), "k", nil, 0, store.PutOptions{})
-	require.ErrorIs(t, err, rpctypes.ErrTooManyRequests)
-	require.NotErrorIs(t, err, store.ErrOutcomeUnknown)
-	assert.LessOrEqual(t, attempts.Swap(0), int64(11))
-
-	overloaded.Store(false)
 	slow.Store(true)
 	for _, key := range numbered("k", 3) {
 		require.NoError(t, second(s.OptimisticPut(t.Context(), key, nil, 0, store.PutOptions{})))

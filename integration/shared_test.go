@@ -2,6 +2,10 @@ package integration
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
 	"slices"
 	"testing"
 	"time"
@@ -217,5 +221,68 @@ func TestSharedWritesTakeTTLsAndReceipts(t *testing.T) {
 			assert.NotZero(t, found.KV.GetLease())
 		}
 	})
+	assert.Greater(t, spy.largestTxn(), 2)
+}
+
+// openAcross returns a Store on which each directory is a group.
+func openAcross(t *testing.T, cfg clientv3.Config, opts ...store.Option) *store.Store {
+	t.Helper()
+	s, err := store.Open(within(t, patience), cfg, append(opts, store.WithSharedRevisionsAcross(path.Dir))...)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, s.Close()) })
+	return s
+}
+
+func TestWritesShareARevisionOnlyAcrossGroups(t *testing.T) {
+	c, _ := start(t)
+	spy, cfg := spyOn(c.Config())
+	s := openAcross(t, cfg)
+	guarded, both := create("/nodes/a", 1), create("/events/a", 1)
+	guarded.Guards = []txn.Guard{{Key: "/pods/leader"}}
+	both.Writes = append(both.Writes, txn.Write{Key: "/pods/c"})
+	got := commitTogether(t, spy, s, create("/pods/a", 1), create("/pods/b", 1), both, guarded)
+	assert.Equal(t, got[0], got[3], "a guard claims no group")
+	revisions := []int64{got[0].Revision, got[1].Revision, got[2].Revision}
+	slices.Sort(revisions)
+	assert.Len(t, slices.Compact(revisions), 3)
+
+	client := kubernetesClient(t, s)
+	resume := jamWrites(t, spy, s)
+	var puts [2]kubernetes.PutResponse
+	var done []<-chan error
+	for i, key := range []string{"/pods/k", "/nodes/k"} {
+		done = append(done, background(func() (err error) {
+			puts[i], err = client.Kubernetes.OptimisticPut(t.Context(), key, nil, 0, kubernetes.PutOptions{})
+			return err
+		}))
+	}
+	eventually(t, "the stall is waited out", func() bool { return spy.read(func() int { return spy.lastTxn }) == 2 })
+	resume()
+	require.NoError(t, errors.Join(receive(t, done[0]), receive(t, done[1])))
+	assert.Equal(t, puts[0], puts[1])
+
+	for _, opts := range [][]store.Option{{store.WithSharedRevisionsAcross(nil)}, {store.WithSharedRevisionsAcross(path.Dir), store.WithSharedRevisions()}} {
+		require.ErrorIs(t, second(store.Open(t.Context(), cfg, opts...)), store.ErrInvalid)
+	}
+}
+
+func TestSharingAcrossGroupsTakesTTLsAndReceipts(t *testing.T) {
+	c, _ := start(t)
+	spy, cfg := spyOn(c.Config())
+	s := openAcross(t, cfg, store.WithReceipts(receiptPrefix))
+	concurrently(128, func(writer int) {
+		for i := range 6 {
+			if writer%32 == 0 && i == 3 {
+				c.Members()[0].Link().DropReply()
+			}
+			put, err := s.OptimisticPut(within(t, patience), fmt.Sprintf("/k/%d/%d.%d", writer%8, writer, i), nil, 0, store.PutOptions{TTL: time.Hour})
+			assert.True(t, put.Succeeded, err)
+		}
+	})
+	seen := map[string]bool{}
+	for _, event := range etcdEvents(t, c, "/k/") {
+		seen[fmt.Sprint(path.Dir(string(event.Kv.Key)), "@", event.Kv.ModRevision)] = event.Kv.Lease != 0
+	}
+	assert.Equal(t, slices.Repeat([]bool{true}, 128*6), slices.Collect(maps.Values(seen)))
 	assert.Greater(t, spy.largestTxn(), 2)
 }

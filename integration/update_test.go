@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"strconv"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -137,4 +138,41 @@ func TestChangeIsNotCalledAfterAnUnknownOutcome(t *testing.T) {
 	require.ErrorIs(t, err, store.ErrOutcomeUnknown)
 	assert.Equal(t, 1, calls)
 	assert.Equal(t, "6", string(get(t, s, "n").Value))
+}
+
+func TestCombinedUpdatesAreWrittenTogether(t *testing.T) {
+	_, s := start(t)
+	values := make([]bool, 64*5+1)
+	concurrently(64, func(int) {
+		for range 5 {
+			response, err := s.Update(t.Context(), "n", increment, store.UpdateOptions{Combine: true})
+			if assert.NoError(t, err) {
+				n, _ := strconv.Atoi(string(response.KV.Value))
+				values[n] = true
+			}
+		}
+	})
+	assert.NotContains(t, values[1:], false, "each caller got its own value")
+	assert.Less(t, get(t, s, "n").Version, int64(64))
+}
+
+func TestUpdateIsFairBetweenStores(t *testing.T) {
+	c, busy := start(t)
+	var crowds, newcomers atomic.Int64
+	ctx, stop := context.WithCancel(t.Context())
+	concurrently(17, func(i int) {
+		s, done := busy, &crowds
+		if i == 0 {
+			s, done = open(t, c.Config()), &newcomers
+			defer stop()
+			crowds.Store(0)
+		}
+		for ctx.Err() == nil && (i > 0 || newcomers.Load() < 30) {
+			if second(s.Update(ctx, "n", increment, store.UpdateOptions{})) == nil {
+				done.Add(1)
+			}
+		}
+	})
+	t.Log(crowds.Load(), "updates beside the newcomer's 30")
+	assert.Less(t, crowds.Load(), int64(30*32))
 }

@@ -187,6 +187,7 @@ func TestHugeRevisionArrivesWhole(t *testing.T) {
 }
 
 func TestUnreadWatchIsBoundedAndDelaysNoOther(t *testing.T) {
+	large(t)
 	c, _ := start(t)
 	// The heap holds the embedded server too, so count what the client takes in.
 	cfg, received := countBytes(c)
@@ -196,7 +197,7 @@ func TestUnreadWatchIsBoundedAndDelaysNoOther(t *testing.T) {
 	fill(t, c, []string{"/big/first"}, 1)
 	unread.next(t)
 
-	keys := numbered("/big/", bulk(200))
+	keys := numbered("/big/", 200)
 	fill(t, c, keys, 1<<20)
 	written := set(t, s, "/small", "v")
 	assert.Equal(t, written, other.next(t).Revision)

@@ -11,7 +11,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/retry"
+	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/watch"
 )
 
@@ -19,30 +19,36 @@ import (
 // bounds only the wait, which outlasts any outage. Acquire never adopts a tenure
 // because it has the same holder: a restarted process waits for its former self.
 func (r *Registry) Acquire(ctx context.Context, name, holder string, d time.Duration) (*Hold, error) {
-	var backoff retry.Backoff
+	var t tenure
 	var crowd crowd
-	for waited := false; ; waited = true {
-		t, seenAt, err := r.create(ctx, name, holder, d)
+	err := rpc.Unbounded.Repeat(ctx, func() (again bool, err error) {
+		t, err = r.createWhenFree(ctx, name, holder, d, &crowd)
 		if err == nil {
 			t, err = r.refresh(ctx, t)
 		}
-		switch {
-		case err == nil:
-			return r.hold(ctx, t), nil
-		case errors.Is(err, ErrHeld):
-			if outrun := errors.Is(err, errOutrun); outrun || waited {
-				crowd.beaten(outrun)
-			}
-			held := err
-			err = r.awaitTurn(ctx, name, seenAt, &crowd)
-			if ctx.Err() != nil {
-				err = fmt.Errorf("%w: %w", ctx.Err(), held)
-			}
-		case errors.Is(err, ErrLost) || errors.Is(err, ErrUnavailable) && ctx.Err() == nil:
-			err = backoff.Wait(ctx, err)
+		return errors.Is(err, ErrLost) || errors.Is(err, ErrUnavailable) && ctx.Err() == nil, err
+	})
+	if err != nil {
+		return nil, annotate("acquire", name, err)
+	}
+	return r.hold(ctx, t), nil
+}
+
+func (r *Registry) createWhenFree(ctx context.Context, name, holder string, d time.Duration, c *crowd) (tenure, error) {
+	for waited := false; ; waited = true {
+		t, seenAt, held := r.create(ctx, name, holder, d)
+		if !errors.Is(held, ErrHeld) {
+			return t, held
+		}
+		if outrun := errors.Is(held, errOutrun); outrun || waited {
+			c.beaten(outrun)
+		}
+		err := r.awaitTurn(ctx, name, seenAt, c)
+		if ctx.Err() != nil {
+			return tenure{}, fmt.Errorf("%w: %w", ctx.Err(), held)
 		}
 		if err != nil {
-			return nil, annotate("acquire", name, err)
+			return tenure{}, err
 		}
 	}
 }
@@ -53,7 +59,8 @@ func (r *Registry) refresh(ctx context.Context, t tenure) (tenure, error) {
 		return t, nil
 	}
 	var err error
-	if t.sent, err = r.renewWithin(ctx, t); err != nil {
+	t.sent, err = r.renewOnce(ctx, t.etcdLease, t.Duration)
+	if err != nil {
 		r.discard(ctx, t.etcdLease)
 	}
 	return t, err
@@ -71,6 +78,7 @@ func (r *Registry) awaitTurn(ctx context.Context, name string, after int64, c *c
 			turn.Reset(c.delay())
 		} else {
 			turn.Stop()
+			c.takenBy(event.Kv)
 		}
 		return true
 	})
@@ -93,7 +101,7 @@ func (r *Registry) watchTenure(ctx context.Context, name string, after int64, mo
 
 const (
 	// largestCrowd is the number of waiters for which the delays are shaped.
-	largestCrowd = 1024
+	largestCrowd                  = 1024
 	shortestWindow, longestWindow = 20 * time.Millisecond, 2 * time.Second
 )
 
@@ -107,6 +115,13 @@ const (
 // a waiter that crashed would hold up the rest until its lease expired.
 type crowd struct {
 	window time.Duration // 0 until it has been beaten
+	holder string        // who took the lease last
+	hogged bool          // and the time before
+}
+
+func (c *crowd) takenBy(tenure *mvccpb.KeyValue) {
+	l, _ := decodeRecord(tenure) // one that cannot be read has no holder
+	c.hogged, c.holder = l.Holder == c.holder, l.Holder
 }
 
 // beaten takes note that another waiter was first. outrun says that this one had
@@ -119,6 +134,11 @@ func (c *crowd) beaten(outrun bool) {
 }
 
 func (c *crowd) delay() time.Duration {
+	// A holder that comes straight back has not been beaten, so it never waits. It
+	// must be raced, though the less often the larger the crowd has proved.
+	if c.hogged && c.window > 0 && rand.N(c.window) < 3*shortestWindow {
+		return 0
+	}
 	fraction := math.Log1p((largestCrowd-1)*rand.Float64()) / math.Log(largestCrowd)
 	return time.Duration(fraction * float64(c.window))
 }

@@ -4,21 +4,34 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log"
 	"time"
 
-	"github.com/modrev-kv/modrev/internal/example"
+	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/lease"
 	"github.com/modrev-kv/modrev/store"
 	"github.com/modrev-kv/modrev/txn"
 )
 
 func ExampleRegistry_Acquire() {
-	ctx, s, done := example.Open()
-	defer done()
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
 
-	hold := example.Must(s.Leases("/leases/").Acquire(ctx, "scheduler", "node-1", 15*time.Second))
+	hold, err := s.Leases("/leases/").Acquire(ctx, "scheduler", "node-1", 15*time.Second)
+	if err != nil {
+		log.Fatal(err)
+	}
 	guarded := store.PutOptions{Guards: []txn.Guard{hold.Lease().Guard()}}
-	_, err := s.OptimisticPut(hold.Context(), "/plans/1", nil, 0, guarded)
+	_, err = s.OptimisticPut(hold.Context(), "/plans/1", nil, 0, guarded)
 	fmt.Println(err)
 
 	fmt.Println(hold.Release(ctx), errors.Is(context.Cause(hold.Context()), lease.ErrReleased))

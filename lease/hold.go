@@ -2,7 +2,6 @@ package lease
 
 import (
 	"context"
-	"errors"
 	"sync/atomic"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -85,7 +84,7 @@ func (h *Hold) stampLoop() {
 		if err == nil {
 			h.lease.Store(&l)
 		}
-		h.endIfFinal(err)
+		h.keeper.endIfFinal(err)
 	}
 }
 
@@ -99,15 +98,9 @@ func (h *Hold) watchLoop() {
 			s, err = h.registry.readTenure(h.Context(), l)
 		}
 		if err != nil {
-			h.endIfFinal(err) // after any other error, renewals still notice a loss
+			h.keeper.endIfFinal(err) // after any other error, renewals still notice a loss
 			return
 		}
 		after = s.revision
-	}
-}
-
-func (h *Hold) endIfFinal(err error) {
-	if errors.Is(err, ErrLost) || errors.Is(err, ErrClosed) {
-		h.keeper.end(err)
 	}
 }

@@ -10,6 +10,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
 // As fractions of a lease's duration.
@@ -33,6 +34,7 @@ var processStart = time.Now()
 // belief but not to the lease. A keeper that has ended never revives.
 type keeper struct {
 	*services
+	renewer  *rpc.Renewer
 	id       clientv3.LeaseID
 	duration time.Duration
 	annotate func(error) error // names the owner in the cause of ctx
@@ -47,7 +49,7 @@ type keeper struct {
 
 // newKeeper returns a keeper whose context has the values of ctx. The caller runs it.
 func (s *services) newKeeper(ctx context.Context, id clientv3.LeaseID, duration time.Duration, sent time.Time, annotate func(error) error) *keeper {
-	k := &keeper{services: s, id: id, duration: duration, sent: sent, annotate: annotate, renewed: make(chan struct{}, 1)}
+	k := &keeper{services: s, renewer: s.conn.Renewer(ctx), id: id, duration: duration, sent: sent, annotate: annotate, renewed: make(chan struct{}, 1)}
 	k.ctx, k.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
 	return k
 }
@@ -56,6 +58,12 @@ func (s *services) newKeeper(ctx context.Context, id clientv3.LeaseID, duration 
 func validFor(duration time.Duration) time.Duration { return duration - duration/clockMargin }
 
 func (k *keeper) end(cause error) { k.cancel(k.annotate(cause)) }
+
+func (k *keeper) endIfFinal(err error) {
+	if errors.Is(err, ErrLost) || errors.Is(err, ErrClosed) {
+		k.end(err)
+	}
+}
 
 // run returns when the keeper has ended. It does no I/O, so that nothing can
 // delay that. A renewal starts on time even if the last one is still open.
@@ -83,10 +91,13 @@ func (k *keeper) run() {
 func (k *keeper) renew() {
 	ctx, cancel := context.WithTimeout(k.ctx, validFor(k.duration))
 	defer cancel()
-	sent, err := k.renewLease(ctx, k.id, k.duration, k.noteFailure)
-	if errors.Is(err, ErrLost) || errors.Is(err, ErrClosed) {
-		k.end(err)
-	}
+	var sent time.Time
+	err := rpc.Unbounded.Repeat(ctx, func() (again bool, err error) {
+		sent, err = k.renewer.Renew(ctx, k.id, k.duration, k.noteFailure)
+		sent, err = k.confirm(ctx, k.id, k.duration, sent, err)
+		k.endIfFinal(err)
+		return err != nil, err
+	})
 	if err != nil {
 		return
 	}

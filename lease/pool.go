@@ -10,8 +10,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
-	"github.com/modrev-kv/modrev/internal/etcdlease"
 	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
@@ -23,10 +23,16 @@ const (
 	maxReplacements = 5
 )
 
+// A lease for each key would double the writes, and make etcd track a lease for
+// each. So a lease is granted a little longer than asked, and serves every key
+// that it outlasts until that slack is used up. One lease at a time, as the API
+// server has, would be simpler, but two TTLs in turn would then replace it at
+// every key. Pooled leases are never renewed, since that would extend all their keys.
+
 // Pool shares etcd leases among keys of similar expiry. It is safe for
 // concurrent use. It never revokes a lease, so keys outlive it.
 type Pool struct {
-	leases  etcdlease.Client
+	leases  rpc.Leases
 	metrics *telemetry.Metrics
 
 	mu   sync.Mutex
@@ -46,7 +52,7 @@ type pooled struct {
 
 // NewPool returns an empty Pool on conn.
 func NewPool(conn grpc.ClientConnInterface, cfg Config) *Pool {
-	return &Pool{leases: etcdlease.New(conn), metrics: telemetry.New(cfg.MeterProvider)}
+	return &Pool{leases: rpc.NewLeases(conn), metrics: telemetry.New(cfg.MeterProvider)}
 }
 
 // Use calls put with an etcd lease, for one key, that lasts at least ttl from
@@ -54,7 +60,7 @@ func NewPool(conn grpc.ClientConnInterface, cfg Config) *Pool {
 // that is less, beyond etcd's rounding to seconds. If put reports that the
 // lease is gone and nothing was written, Use calls it again with another.
 func (p *Pool) Use(ctx context.Context, ttl time.Duration, put func(clientv3.LeaseID) error) error {
-	if err := etcdlease.CheckTTL(ttl); err != nil {
+	if err := rpc.CheckTTL(ttl); err != nil {
 		return err
 	}
 	var doubted time.Time // leases from before it may have been revoked too
@@ -91,7 +97,7 @@ func (p *Pool) Use(ctx context.Context, ttl time.Duration, put func(clientv3.Lea
 // restarts every lease in full.
 func longestLease(ttl time.Duration) time.Duration {
 	extra := min(max(ttl/20, time.Second), time.Minute)
-	return etcdlease.RoundUp(ttl) + extra.Truncate(time.Second)
+	return rpc.RoundUpTTL(ttl) + extra.Truncate(time.Second)
 }
 
 // reserve counts one key against a lease that suits it.

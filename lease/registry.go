@@ -15,10 +15,8 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/grpc"
 
-	"github.com/modrev-kv/modrev/internal/etcdlease"
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/op"
-	"github.com/modrev-kv/modrev/internal/retry"
+	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/txn"
 )
 
@@ -34,7 +32,7 @@ type Registry struct {
 // NewRegistry returns the Registry under prefix. conn must never resend a call.
 func NewRegistry(conn grpc.ClientConnInterface, prefix string, cfg Config) *Registry {
 	return &Registry{
-		services: newServices(conn, cfg), kv: pb.NewKVClient(retry.Conn{ClientConnInterface: conn}), prefix: prefix,
+		services: newServices(conn, cfg), kv: pb.NewKVClient(rpc.Retrying{ClientConnInterface: conn}), prefix: prefix,
 		// Without receipts: a tenure's own etcd lease settles its outcome.
 		committer: txn.NewCommitter(conn, txn.Config{}),
 	}
@@ -55,8 +53,8 @@ func (r *Registry) read(ctx context.Context, name string) (state, error) {
 		return state{}, fault.Invalid("a lease's name must not be empty or hold a slash")
 	}
 	reply, err := r.kv.Txn(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{
-		op.Range(&pb.RangeRequest{Key: []byte(r.recordKey(name))}),
-		op.Range(&pb.RangeRequest{Key: []byte(r.tenureKey(name))}),
+		rpc.RangeOp(&pb.RangeRequest{Key: []byte(r.recordKey(name))}),
+		rpc.RangeOp(&pb.RangeRequest{Key: []byte(r.tenureKey(name))}),
 	}})
 	if err != nil {
 		return state{}, err
@@ -66,7 +64,7 @@ func (r *Registry) read(ctx context.Context, name string) (state, error) {
 	}
 	return state{
 		name: name, revision: reply.Header.GetRevision(),
-		record: op.Found(reply.Responses[0].GetResponseRange()), tenure: op.Found(reply.Responses[1].GetResponseRange()),
+		record: rpc.Found(reply.Responses[0].GetResponseRange()), tenure: rpc.Found(reply.Responses[1].GetResponseRange()),
 	}, nil
 }
 
@@ -95,7 +93,7 @@ func (r *Registry) Get(ctx context.Context, name string) (Lease, error) {
 // List returns every lease, held or free, at one revision and in order of
 // name. If some records cannot be decoded, it returns the others and an error.
 func (r *Registry) List(ctx context.Context) ([]Lease, error) {
-	start, end := op.PrefixRange(r.prefix)
+	start, end := rpc.PrefixRange(r.prefix)
 	reply, err := r.kv.Range(ctx, &pb.RangeRequest{Key: []byte(start), RangeEnd: []byte(end)})
 	if err != nil {
 		return nil, fmt.Errorf("modrev: list leases under %s: %w", fault.Key(r.prefix), err)
@@ -138,7 +136,7 @@ var errOutrun = errors.New("who was quicker")
 
 // create also returns the revision at which it found the lease held.
 func (r *Registry) create(ctx context.Context, name, holder string, d time.Duration) (tenure, int64, error) {
-	if err := errors.Join(checkHolder(holder), etcdlease.CheckTTL(d)); err != nil {
+	if err := errors.Join(checkHolder(holder), rpc.CheckTTL(d)); err != nil {
 		return tenure{}, 0, err
 	}
 	s, err := r.read(ctx, name)
@@ -146,8 +144,9 @@ func (r *Registry) create(ctx context.Context, name, holder string, d time.Durat
 		return tenure{}, 0, err
 	}
 	seenAt, wasFree := s.revision, s.tenure == nil
-	t, err := r.begin(ctx, s, holder, etcdlease.RoundUp(d), func(s state) error {
-		if seenAt = s.revision; s.tenure == nil {
+	t, err := r.begin(ctx, s, holder, rpc.RoundUpTTL(d), func(s state) error {
+		seenAt = s.revision
+		if s.tenure == nil {
 			return nil
 		}
 		current, err := s.lease()
@@ -181,7 +180,8 @@ func (r *Registry) transfer(ctx context.Context, l Lease, holder string) (tenure
 	if err != nil {
 		return tenure{}, err
 	}
-	if l, err = old.lease(); err != nil {
+	l, err = old.lease()
+	if err != nil {
 		return tenure{}, err
 	}
 	t, err := r.begin(ctx, old, holder, l.Duration, func(s state) error {
@@ -210,30 +210,19 @@ func (r *Registry) renew(ctx context.Context, l Lease) (tenure, error) {
 		return tenure{}, err
 	}
 	t := tenure{etcdLease: s.etcdLease()}
-	if t.Lease, err = s.lease(); err != nil {
+	t.Lease, err = s.lease()
+	if err != nil {
 		return tenure{}, err
 	}
-	if t.sent, err = r.renewWithin(ctx, t); err != nil {
+	t.sent, err = r.renewOnce(ctx, t.etcdLease, t.Duration)
+	if err != nil {
 		return tenure{}, err
 	}
 	// RenewTime must not use up the time that the renewal has won.
-	ctx, cancel := context.WithTimeout(ctx, min(max(t.Duration/5, 400*time.Millisecond), retry.Patience))
+	ctx, cancel := context.WithTimeout(ctx, min(max(t.Duration/5, 400*time.Millisecond), rpc.Patience))
 	defer cancel()
 	t.Lease, err = r.stamp(ctx, s, t.Lease)
 	return t, err
-}
-
-// renewWithin renews t's etcd lease for a caller who is waiting.
-func (r *Registry) renewWithin(ctx context.Context, t tenure) (sent time.Time, err error) {
-	left, sent, err := r.leases.RenewOnce(ctx, t.etcdLease)
-	switch {
-	case errors.Is(err, fault.ErrLeaseNotFound):
-		return time.Time{}, ErrLost
-	case err == nil && left < t.Duration:
-		return time.Time{}, etcdlease.NotRenewed(left, t.Duration)
-	default:
-		return sent, err
-	}
 }
 
 // stamp stores a new RenewTime over the state s, and returns l with it. If that
@@ -265,26 +254,24 @@ func (r *Registry) delete(ctx context.Context, name string) error {
 	remove := func(key string, kv *mvccpb.KeyValue) txn.Write {
 		return txn.Write{Key: key, Delete: true, ExpectedRevision: kv.GetModRevision()}
 	}
-	for backoff := retry.Start(); ; {
+	return rpc.Bounded.Repeat(ctx, func() (again bool, _ error) {
 		s, err := r.read(ctx, name)
 		if err != nil {
-			return err
+			return false, err
 		}
 		if !s.exists() {
-			return ErrNotFound
+			return false, ErrNotFound
 		}
 		result, err := r.committer.Commit(ctx, txn.Request{Writes: []txn.Write{
 			remove(r.recordKey(name), s.record), remove(r.tenureKey(name), s.tenure),
 		}})
 		if err != nil {
-			return err
+			return false, err
 		}
-		if result.Succeeded {
-			r.discard(ctx, s.etcdLease())
-			return nil
+		if !result.Succeeded {
+			return true, errContended
 		}
-		if err := backoff.Wait(ctx, errContended); err != nil {
-			return err
-		}
-	}
+		r.discard(ctx, s.etcdLease())
+		return false, nil
+	})
 }

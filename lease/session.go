@@ -8,7 +8,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
-	"github.com/modrev-kv/modrev/internal/etcdlease"
+	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
@@ -20,10 +20,13 @@ type Session struct{ keeper *keeper }
 // Store.NewSession, which documents ctx and ttl.
 func NewSession(ctx context.Context, conn grpc.ClientConnInterface, ttl time.Duration, cfg Config) (*Session, error) {
 	s := newServices(conn, cfg)
-	var grant etcdlease.Grant
-	err := etcdlease.CheckTTL(ttl)
+	var grant rpc.Grant
+	err := rpc.CheckTTL(ttl)
 	if err == nil {
 		grant, err = s.leases.Grant(ctx, ttl)
+	}
+	if err == nil && time.Since(grant.Sent) > grant.TTL/renewEvery {
+		grant.Sent, err = s.renewOnce(ctx, grant.ID, grant.TTL)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("modrev: new session: %w", err)

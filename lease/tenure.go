@@ -9,7 +9,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/retry"
+	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/telemetry"
 	"github.com/modrev-kv/modrev/txn"
 )
@@ -43,80 +43,88 @@ func (r *Registry) begin(ctx context.Context, s state, holder string, d time.Dur
 	id := grant.ID
 	r.metrics.Count(ctx, telemetry.LeaseGrant)
 
-	l, unsettled, err := r.install(ctx, s, Lease{Name: s.name, Holder: holder, Duration: d}, id, allowed)
-	switch {
-	case err == nil:
-		return tenure{l, id, grant.Sent}, nil
-	case unsettled && s.tenure != nil:
+	claim := claim{Registry: r, lease: Lease{Name: s.name, Holder: holder, Duration: d, Key: r.tenureKey(s.name)}, etcdLease: id}
+	err = claim.install(ctx, s, allowed)
+	if err == nil {
+		return tenure{claim.lease, id, grant.Sent}, nil
+	}
+	if claim.doubt.MayHaveApplied() && s.tenure != nil {
 		// The new holder of a transfer may already be at work.
-		return tenure{}, fault.Unknown(err)
+		return tenure{}, claim.doubt.Qualify(err)
 	}
-	if fenced := r.discard(ctx, id); unsettled && !fenced {
-		return tenure{}, fault.Unknown(err)
+	if r.discard(ctx, id) {
+		return tenure{}, err // whatever was written has gone with the etcd lease
 	}
-	return tenure{}, err
+	return tenure{}, claim.doubt.Qualify(err)
 }
 
-// install writes l on the etcd lease id. unsettled says whether an attempt's
-// outcome was unknown.
-func (r *Registry) install(ctx context.Context, s state, l Lease, id clientv3.LeaseID, allowed func(state) error) (_ Lease, unsettled bool, _ error) {
-	l.Key = r.tenureKey(l.Name)
-	backoff := retry.Start()
-	for attempt := 0; ; attempt++ {
-		if s.exists() {
-			previous, err := s.recorded()
-			if err != nil {
-				return Lease{}, unsettled, err
-			}
-			if l.Transitions = previous.Transitions; previous.Holder != l.Holder {
-				l.Transitions++
-			}
-		} else {
-			l.Transitions = 0
+// claim is a tenure that is being written.
+type claim struct {
+	*Registry
+	lease     Lease
+	etcdLease clientv3.LeaseID
+	doubt     rpc.Doubt
+}
+
+// install writes the tenure over s, or over a later state that allowed accepts.
+func (c *claim) install(ctx context.Context, s state, allowed func(state) error) error {
+	return rpc.Bounded.Repeat(ctx, func() (again bool, err error) {
+		written, err := c.write(ctx, s)
+		if written || err != nil {
+			return false, err
 		}
-		l.AcquireTime = now()
-		l.RenewTime = l.AcquireTime
-		value := encodeRecord(l)
-		result, err := r.committer.Commit(ctx, txn.Request{Writes: []txn.Write{
-			{Key: l.Key, Value: value, ExpectedRevision: s.tenure.GetModRevision(), LeaseID: id},
-			{Key: r.recordKey(l.Name), Value: value, ExpectedRevision: s.record.GetModRevision()},
-		}})
-		if result.Succeeded {
-			l.Fence = result.Revision
-			return l, false, nil
+		s, err = c.read(ctx, c.lease.Name)
+		if err != nil {
+			return false, err
 		}
-		unknown := errors.Is(err, ErrOutcomeUnknown)
-		unsettled = unsettled || unknown
-		if errors.Is(err, txn.ErrLeaseNotFound) {
-			return Lease{}, unsettled, fault.Unavailable("the tenure ran out before it could be recorded")
-		}
-		if err != nil && (!unknown || errors.Is(err, ErrNoSpace)) {
-			return Lease{}, unsettled, withoutUnknown(ctx, err)
-		}
-		if attempt > 0 {
-			if err := backoff.Wait(ctx, errContended); err != nil {
-				return Lease{}, unsettled, err
-			}
-		}
-		if s, err = r.read(ctx, l.Name); err != nil {
-			return Lease{}, unsettled, err
-		}
-		if s.etcdLease() == id {
-			l, err = s.lease()
-			return l, false, err
+		if s.etcdLease() == c.etcdLease {
+			c.lease, err = s.lease()
+			return false, err
 		}
 		if err := allowed(s); err != nil {
-			return Lease{}, unsettled, err
+			return false, err
 		}
-	}
+		return true, errContended
+	})
 }
 
-// withoutUnknown returns the attempt's own failure, for begin to judge afresh.
-func withoutUnknown(ctx context.Context, err error) error {
-	if errors.Is(err, ErrOutcomeUnknown) {
-		return fault.Classify(ctx, err)
+// write makes one commit over s. With neither success nor an error, a read must
+// tell what became of it.
+func (c *claim) write(ctx context.Context, s state) (written bool, _ error) {
+	l := &c.lease
+	l.Transitions = 0
+	if s.exists() {
+		previous, err := s.recorded()
+		if err != nil {
+			return false, err
+		}
+		l.Transitions = previous.Transitions
+		if previous.Holder != l.Holder {
+			l.Transitions++
+		}
 	}
-	return err
+	l.AcquireTime = now()
+	l.RenewTime = l.AcquireTime
+	value := encodeRecord(*l)
+	result, err := c.committer.Commit(ctx, txn.Request{Writes: []txn.Write{
+		{Key: l.Key, Value: value, ExpectedRevision: s.tenure.GetModRevision(), LeaseID: c.etcdLease},
+		{Key: c.recordKey(l.Name), Value: value, ExpectedRevision: s.record.GetModRevision()},
+	}})
+	l.Fence = result.Revision
+	unknown := errors.Is(err, ErrOutcomeUnknown)
+	if unknown {
+		c.doubt.Add(fault.Classify(ctx, err))
+	}
+	switch {
+	case errors.Is(err, txn.ErrLeaseNotFound):
+		return false, fault.Unavailable("the tenure ran out before it could be recorded")
+	case unknown && errors.Is(err, ErrNoSpace):
+		return false, fault.Classify(ctx, err) // begin decides whether it stays unknown
+	case unknown:
+		return false, nil
+	default:
+		return result.Succeeded, err
+	}
 }
 
 // discard revokes an etcd lease, even if ctx has ended, and reports success.

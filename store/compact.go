@@ -9,8 +9,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/op"
-	"github.com/modrev-kv/modrev/internal/retry"
+	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
 // compactKey is where kube-apiserver's compactors take turns, and where its
@@ -24,7 +23,7 @@ func (s *Store) Compact(ctx context.Context, revision int64) error {
 	if revision <= 0 {
 		return annotateCall("compact", fault.Invalid("revision %d is not positive", revision))
 	}
-	return annotateCall("compact", retry.Ensure(ctx, ErrCompacted, func() error {
+	return annotateCall("compact", rpc.Ensure(ctx, ErrCompacted, func() error {
 		_, err := pb.NewKVClient(s.cluster).Compact(ctx, &pb.CompactionRequest{Revision: revision})
 		return err
 	}))
@@ -45,7 +44,8 @@ func (s *Store) compactLoop() {
 			return
 		}
 		var err error
-		if last, err = s.compactOnce(last); err != nil && s.ctx.Err() == nil {
+		last, err = s.compactOnce(last)
+		if err != nil && s.ctx.Err() == nil {
 			s.settings.log.Warn("compaction failed", "error", err)
 		}
 	}
@@ -57,21 +57,22 @@ func (s *Store) compactOnce(last compactRound) (compactRound, error) {
 	key := []byte(compactKey)
 	reply, err := s.kv.Txn(s.ctx, &pb.TxnRequest{
 		Compare: []*pb.Compare{{Key: key, Target: pb.Compare_VERSION, TargetUnion: &pb.Compare_Version{Version: last.version}}},
-		Success: []*pb.RequestOp{op.Put(&pb.PutRequest{Key: key, Value: strconv.AppendInt(nil, last.revision, 10)})},
-		Failure: []*pb.RequestOp{op.Range(&pb.RangeRequest{Key: key})},
+		Success: []*pb.RequestOp{rpc.PutOp(&pb.PutRequest{Key: key, Value: strconv.AppendInt(nil, last.revision, 10)})},
+		Failure: []*pb.RequestOp{rpc.RangeOp(&pb.RangeRequest{Key: key})},
 	})
 	next := compactRound{version: last.version + 1, revision: reply.GetHeader().GetRevision()}
 	switch {
 	case errors.Is(err, ErrNoSpace):
 		// Nobody can take a turn on a full database, which needs compacting most.
 		next = last
-		if next.revision, err = s.revision(s.ctx); err != nil {
+		next.revision, err = s.revision(s.ctx)
+		if err != nil {
 			return last, err
 		}
 	case err != nil:
 		return last, err
 	case !reply.Succeeded && len(reply.Responses) > 0:
-		next.version = op.Found(reply.Responses[0].GetResponseRange()).GetVersion()
+		next.version = rpc.Found(reply.Responses[0].GetResponseRange()).GetVersion()
 		return next, nil
 	}
 	if last.revision == 0 {

@@ -5,27 +5,28 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/client/v3/kubernetes"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
-	"github.com/modrev-kv/modrev/internal/example"
 	"github.com/modrev-kv/modrev/store"
 	"github.com/modrev-kv/modrev/txn"
 )
 
 func ExampleOpen() {
-	etcd := example.Must(etcdtest.Start())
-	defer etcd.Close()
-
 	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
 	s, err := store.Open(ctx, etcd.Config(), store.WithReceipts("/receipts/"))
 	if err != nil {
-		fmt.Println(err)
-		return
+		log.Fatal(err)
 	}
-	defer func() { _ = s.Close() }()
+	defer s.Close()
 
 	got, err := s.Get(ctx, "/pods/web", store.GetOptions{})
 	fmt.Println(got.KV == nil, err)
@@ -33,8 +34,17 @@ func ExampleOpen() {
 }
 
 func ExampleStore_OptimisticPut() {
-	ctx, s, done := example.Open()
-	defer done()
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
 
 	for _, value := range []string{"first", "second"} {
 		put, err := s.OptimisticPut(ctx, "/pods/web", []byte(value), 0, store.PutOptions{GetOnFailure: true})
@@ -55,9 +65,21 @@ func ExampleStore_OptimisticPut() {
 }
 
 func ExampleStore_Commit() {
-	ctx, s, done := example.Open()
-	defer done()
-	old := example.Must(s.OptimisticPut(ctx, "/old", []byte("v"), 0, store.PutOptions{}))
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+	old, err := s.OptimisticPut(ctx, "/old", []byte("v"), 0, store.PutOptions{})
+	if err != nil {
+		log.Fatal(err)
+	}
 
 	renamed, err := s.Commit(ctx, txn.Request{Writes: []txn.Write{
 		{Key: "/old", Delete: true, ExpectedRevision: old.Revision},
@@ -68,10 +90,21 @@ func ExampleStore_Commit() {
 }
 
 func ExampleStore_Pages() {
-	ctx, s, done := example.Open()
-	defer done()
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
 	for _, key := range []string{"/pods/a", "/pods/b", "/pods/c"} {
-		example.Must(s.OptimisticPut(ctx, key, nil, 0, store.PutOptions{}))
+		if _, err := s.OptimisticPut(ctx, key, nil, 0, store.PutOptions{}); err != nil {
+			log.Fatal(err)
+		}
 	}
 
 	for page, err := range s.Pages(ctx, "/pods/", store.ListOptions{Limit: 2}) {
@@ -83,8 +116,17 @@ func ExampleStore_Pages() {
 }
 
 func ExampleStore_Update() {
-	ctx, s, done := example.Open()
-	defer done()
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
 
 	for range 2 {
 		updated, err := s.Update(ctx, "/tally", func(current *mvccpb.KeyValue) (*store.Edit, error) {
@@ -98,10 +140,24 @@ func ExampleStore_Update() {
 }
 
 func ExampleStore_Watch() {
-	ctx, s, done := example.Open()
-	defer done()
-	listed := example.Must(s.List(ctx, "/pods/", store.ListOptions{}))
-	example.Must(s.OptimisticPut(ctx, "/pods/web", nil, 0, store.PutOptions{}))
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+	listed, err := s.List(ctx, "/pods/", store.ListOptions{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	if _, err := s.OptimisticPut(ctx, "/pods/web", nil, 0, store.PutOptions{}); err != nil {
+		log.Fatal(err)
+	}
 
 	for changes, err := range s.Watch(ctx, "/pods/", store.WatchOptions{AfterRevision: listed.Revision}) {
 		for _, event := range changes.Events {
@@ -115,8 +171,17 @@ func ExampleStore_Watch() {
 }
 
 func ExampleStore_WaitFor() {
-	ctx, s, done := example.Open()
-	defer done()
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
 	go func() { _, _ = s.OptimisticPut(ctx, "/pods/web", []byte("ready"), 0, store.PutOptions{}) }()
 
 	ready, err := s.WaitFor(ctx, "/pods/web", func(kv *mvccpb.KeyValue) (bool, error) {
@@ -127,12 +192,51 @@ func ExampleStore_WaitFor() {
 }
 
 func ExampleStore_Kubernetes() {
-	ctx, s, done := example.Open()
-	defer done()
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
 
-	client := example.Must(s.Kubernetes()) // in place of kubernetes.New(cfg)
+	client, err := s.Kubernetes() // in place of kubernetes.New(cfg)
+	if err != nil {
+		log.Fatal(err)
+	}
 	defer func() { _ = client.Close() }()
 	put, err := client.Kubernetes.OptimisticPut(ctx, "/pods/web", nil, 0, kubernetes.PutOptions{})
 	fmt.Println(put.Succeeded, err)
 	// Output: true <nil>
+}
+
+func ExampleStore_NewSession() {
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+
+	session, err := s.NewSession(ctx, 15*time.Second)
+	if err != nil {
+		log.Fatal(err)
+	}
+	if _, err := s.OptimisticPut(ctx, "/nodes/a", nil, 0, store.PutOptions{LeaseID: session.ID()}); err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(session.Close(ctx))
+	fmt.Println(s.Count(ctx, "/nodes/", store.CountOptions{}))
+	// Output:
+	// <nil>
+	// 0 <nil>
 }

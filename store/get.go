@@ -9,9 +9,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
-	"github.com/modrev-kv/modrev/internal/op"
 	"github.com/modrev-kv/modrev/internal/read"
-	"github.com/modrev-kv/modrev/internal/retry"
+	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
 // GetOptions are the options of Get and GetMany.
@@ -49,12 +48,8 @@ func (s *Store) Get(ctx context.Context, key string, opts GetOptions) (GetRespon
 
 // GetMany reads any number of keys at one revision.
 func (s *Store) GetMany(ctx context.Context, keys []string, opts GetOptions) (GetManyResponse, error) {
-	const rereads = 3
 	call := s.metrics.Begin("get_many")
 	response, err := s.getMany(ctx, keys, opts.Revision)
-	for n := 0; n < rereads && opts.Revision == 0 && errors.Is(err, ErrCompacted); n++ {
-		response, err = s.getMany(ctx, keys, 0)
-	}
 	call.End(ctx, err)
 	return response, annotateCall("get many", err)
 }
@@ -91,8 +86,8 @@ func (s *Store) revision(ctx context.Context) (revision int64, err error) {
 	}
 	// An empty nested transaction names no key, so any user may send it, and
 	// it goes through raft.
-	err = retry.Do(ctx, func() error {
-		reply, err := pb.NewKVClient(s.cluster).Txn(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{op.Txn(&pb.TxnRequest{})}})
+	err = rpc.Bounded.Do(ctx, func() error {
+		reply, err := pb.NewKVClient(s.cluster).Txn(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{rpc.TxnOp(&pb.TxnRequest{})}})
 		revision = reply.GetHeader().GetRevision()
 		return err
 	})

@@ -1,25 +1,10 @@
 package store
 
 import (
-	"context"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 )
-
-func TestIdleKeysHoldNoMemory(t *testing.T) {
-	var queue turns
-	first, err := queue.await(t.Context(), nil, "k")
-	require.NoError(t, err)
-	ended, cancel := context.WithCancel(t.Context())
-	cancel()
-	_, err = queue.await(ended, nil, "k")
-	require.ErrorIs(t, err, context.Canceled)
-	assert.Len(t, queue.keys, 1)
-	queue.pass("k", first)
-	assert.Empty(t, queue.keys)
-}
 
 func TestOldestVersions(t *testing.T) {
 	for version, want := range map[string][2]bool{

@@ -6,7 +6,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/modrev-kv/modrev/internal/etcdlease"
+	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/lease"
 )
 
@@ -30,7 +30,7 @@ func (s *Store) leaseConfig() lease.Config {
 // least ttl, which is between 1ms and 10 years. etcd rounds it up to whole
 // seconds and to its own minimum, 2 seconds by default.
 func (s *Store) Grant(ctx context.Context, ttl time.Duration) (clientv3.LeaseID, error) {
-	if err := etcdlease.CheckTTL(ttl); err != nil {
+	if err := rpc.CheckTTL(ttl); err != nil {
 		return clientv3.NoLease, annotateCall("grant", err)
 	}
 	grant, err := s.leases.Grant(ctx, ttl)

@@ -5,13 +5,11 @@ import (
 	"errors"
 	"iter"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/op"
-	"github.com/modrev-kv/modrev/internal/scan"
-	"github.com/modrev-kv/modrev/internal/token"
+	"github.com/modrev-kv/modrev/internal/read"
+	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
 // ListOptions are the options of List and Pages.
@@ -43,7 +41,7 @@ type CountOptions struct {
 // opts.Continue has been compacted, the error is an *ExpiredTokenError.
 func (s *Store) List(ctx context.Context, prefix string, opts ListOptions) (ListResponse, error) {
 	call := s.metrics.Begin("list")
-	var page scan.Page
+	var page read.Page
 	query, err := opts.query(prefix)
 	if err == nil {
 		page, err = s.scanner.Page(ctx, query, opts.Limit)
@@ -53,26 +51,27 @@ func (s *Store) List(ctx context.Context, prefix string, opts ListOptions) (List
 }
 
 // Pages yields every page under prefix, all at one revision, and at least one.
-// An error is the last item. With no Limit, pages grow to about 2 MiB.
+// An error is the last item. With no Limit, pages grow to about 2 MiB. Whatever
+// the Limit, a long list is read a few megabytes ahead of the loop.
 func (s *Store) Pages(ctx context.Context, prefix string, opts ListOptions) iter.Seq2[ListResponse, error] {
 	return func(yield func(ListResponse, error) bool) {
-		opts := opts
-		// emit moves opts past a page, and reports whether another is wanted.
-		emit := func(page ListResponse, err error) bool {
-			opts.Revision, opts.Continue = 0, page.Continue
-			return yield(page, err) && opts.Continue != ""
-		}
+		call := s.metrics.Begin("list")
 		query, err := opts.query(prefix)
-		if err != nil || opts.Limit > 0 {
-			for more := true; more; {
-				more = emit(s.List(ctx, prefix, opts))
-			}
+		if err != nil {
+			call.End(ctx, err)
+			yield(opts.respond(prefix, read.Page{}, err))
 			return
 		}
-		call := s.metrics.Begin("list")
-		for page, err := range s.scanner.Pieces(ctx, query) {
+		pages := s.scanner.Pieces(ctx, query, 0)
+		if opts.Limit > 0 {
+			pages = s.scanner.Pages(ctx, query, opts.Limit)
+		}
+		opts := opts
+		for page, err := range pages {
 			call.End(ctx, err)
-			if !emit(opts.respond(prefix, page, err)) {
+			response, err := opts.respond(prefix, page, err)
+			opts.Continue = response.Continue // for the error of a later page
+			if !yield(response, err) {
 				return
 			}
 			call = s.metrics.Begin("list")
@@ -80,9 +79,9 @@ func (s *Store) Pages(ctx context.Context, prefix string, opts ListOptions) iter
 	}
 }
 
-func (o ListOptions) query(prefix string) (scan.Query, error) {
-	q := scan.Query{Revision: o.Revision, KeysOnly: o.KeysOnly}
-	q.Start, q.End = op.PrefixRange(prefix)
+func (o ListOptions) query(prefix string) (read.Query, error) {
+	q := read.Query{Revision: o.Revision, KeysOnly: o.KeysOnly}
+	q.Start, q.End = rpc.PrefixRange(prefix)
 	switch {
 	case o.Limit < 0:
 		return q, fault.Invalid("negative limit %d", o.Limit)
@@ -91,23 +90,23 @@ func (o ListOptions) query(prefix string) (scan.Query, error) {
 	case o.Revision != 0:
 		return q, fault.Invalid("both Revision and Continue are set; a token pins its own revision")
 	}
-	position, err := token.Decode(prefix, o.Continue)
+	position, err := read.DecodeToken(prefix, o.Continue)
 	q.Start, q.Revision = position.Start, position.Revision
 	return q, err
 }
 
 // respond turns the outcome of reading with o into the caller's terms.
-func (o ListOptions) respond(prefix string, page scan.Page, err error) (ListResponse, error) {
+func (o ListOptions) respond(prefix string, page read.Page, err error) (ListResponse, error) {
 	if o.Continue != "" && errors.Is(err, ErrCompacted) {
-		position, _ := token.Decode(prefix, o.Continue) // it has been read before
-		err = &ExpiredTokenError{Resume: token.Encode(prefix, token.Position{Start: position.Start}), cause: err}
+		position, _ := read.DecodeToken(prefix, o.Continue) // it has been read before
+		err = &ExpiredTokenError{Resume: read.EncodeToken(prefix, read.Position{Start: position.Start}), cause: err}
 	}
 	if err != nil {
 		return ListResponse{}, annotate("list", prefix, err)
 	}
 	response := ListResponse{Kvs: page.Kvs, Count: page.Count, Revision: page.Revision}
 	if page.More() {
-		response.Continue = token.Encode(prefix, token.Position{Start: page.Next(), Revision: page.Revision})
+		response.Continue = read.EncodeToken(prefix, read.Position{Start: page.Next(), Revision: page.Revision})
 	}
 	if o.KeysOnly {
 		for _, kv := range page.Kvs {
@@ -120,12 +119,11 @@ func (o ListOptions) respond(prefix string, page scan.Page, err error) (ListResp
 // Count returns the number of keys under prefix.
 func (s *Store) Count(ctx context.Context, prefix string, opts CountOptions) (int64, error) {
 	call := s.metrics.Begin("count")
-	var reply *pb.RangeResponse
+	var count int64
 	err := checkRevision(opts.Revision)
 	if err == nil {
-		start, end := op.PrefixRange(prefix)
-		reply, err = s.kv.Range(ctx, &pb.RangeRequest{Key: []byte(start), RangeEnd: []byte(end), Revision: opts.Revision, CountOnly: true})
+		count, err = s.scanner.Count(ctx, prefix, opts.Revision)
 	}
 	call.End(ctx, err)
-	return reply.GetCount(), annotate("count", prefix, err)
+	return count, annotate("count", prefix, err)
 }

@@ -17,6 +17,7 @@ type Option struct{ apply func(*settings) error }
 
 type settings struct {
 	sharedRevisions, loneGets, lazy bool
+	group                           func(key string) string
 	receiptPrefix                   string
 	compactEvery                    time.Duration
 	login                           cluster.LoginFunc
@@ -40,6 +41,24 @@ func set(change func(*settings)) Option {
 // that tells its version in time, and checks none with WithLazyConnect.
 func WithSharedRevisions() Option {
 	return set(func(s *settings) { s.sharedRevisions = true })
+}
+
+// WithSharedRevisionsAcross is WithSharedRevisions, but two writes of one group
+// never share a revision. A watcher of one group therefore sees what it would
+// without sharing, which makes this safe under a Kubernetes API server if each
+// resource is within one group. It applies to writes through Kubernetes() too.
+//
+// group is called for each key that is written, concurrently, and must always
+// give the same answer. A request that writes in several groups claims them all.
+// Guards and receipts are in no group.
+func WithSharedRevisionsAcross(group func(key string) string) Option {
+	return Option{func(s *settings) error {
+		if group == nil {
+			return fault.Invalid("nil group function")
+		}
+		s.group = group
+		return nil
+	}}
 }
 
 // WithoutSharedGets gives every Get a request of its own. Use it if an

@@ -119,7 +119,7 @@ var (
 
 func (s *Store) checkVersions(ctx context.Context) error {
 	oldest, purpose := oldestSupported, "supported"
-	if s.settings.sharedRevisions {
+	if s.settings.sharedRevisions || s.settings.group != nil {
 		oldest, purpose = oldestForSharing, "safe for WithSharedRevisions"
 	} else if !s.cfg.RejectOldCluster {
 		return nil

@@ -28,12 +28,12 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/internal/cluster"
-	"github.com/modrev-kv/modrev/internal/etcdlease"
+	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/read"
-	"github.com/modrev-kv/modrev/internal/retry"
-	"github.com/modrev-kv/modrev/internal/scan"
+	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/streams"
 	"github.com/modrev-kv/modrev/internal/telemetry"
+	"github.com/modrev-kv/modrev/internal/update"
 	"github.com/modrev-kv/modrev/lease"
 	"github.com/modrev-kv/modrev/txn"
 )
@@ -46,13 +46,12 @@ type Store struct {
 
 	cluster   *cluster.Cluster // never resends
 	streams   *streams.Conn    // on cluster
-	retrying  retry.Conn       // resends what is safe to
-	kv        pb.KVClient      // on retrying
+	kv        pb.KVClient      // resends what is safe to
 	getter    *read.Getter
-	scanner   *scan.Scanner
+	scanner   *read.Scanner
 	committer *txn.Committer
-	turns     turns
-	leases    etcdlease.Client
+	updater   *update.Updater
+	leases    rpc.Leases
 	pool      *lease.Pool
 
 	ctx       context.Context // ends when Close begins
@@ -104,21 +103,25 @@ func newStore(cfg clientv3.Config, opts []Option) (*Store, error) {
 			return nil, err
 		}
 	}
+	if s.settings.sharedRevisions && s.settings.group != nil {
+		return nil, fault.Invalid("WithSharedRevisions excludes WithSharedRevisionsAcross")
+	}
 	var err error
-	if s.cluster, err = cluster.New(cfg, s.settings.login, s.settings.log); err != nil {
+	s.cluster, err = cluster.New(cfg, s.settings.login, s.settings.log)
+	if err != nil {
 		return nil, err
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.metrics = telemetry.New(s.settings.meters)
 	s.unobserve = s.metrics.ObserveMembers(s.cluster.Health)
 	s.streams = streams.New(s.cluster, s.cluster.History(), s.metrics)
-	s.retrying = retry.Conn{ClientConnInterface: s.cluster}
-	s.kv = pb.NewKVClient(s.retrying)
+	s.kv = pb.NewKVClient(rpc.Retrying{ClientConnInterface: s.cluster})
 	s.getter = read.NewGetter(s.cluster, s.metrics, !s.settings.loneGets)
-	s.scanner = scan.New(s.kv, cfg.MaxCallRecvMsgSize)
+	s.scanner = read.NewScanner(s.kv, cfg.MaxCallRecvMsgSize)
 	s.committer = txn.NewCommitter(s.cluster, txn.Config{ReceiptPrefix: s.settings.receiptPrefix, MeterProvider: s.settings.meters})
-	s.leases = etcdlease.New(s.cluster)
+	s.leases = rpc.NewLeases(s.cluster)
 	s.pool = lease.NewPool(s.cluster, s.leaseConfig())
+	s.updater = update.New(s.getter, s.writeForUpdate, s.ctx.Done())
 	return s, nil
 }
 

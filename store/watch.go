@@ -6,7 +6,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
-	"github.com/modrev-kv/modrev/internal/op"
+	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/watch"
 )
 
@@ -66,6 +66,6 @@ func watchRange(prefix string, exactKey bool) watch.Range {
 	if exactKey {
 		return watch.Range{Key: prefix}
 	}
-	start, end := op.PrefixRange(prefix)
+	start, end := rpc.PrefixRange(prefix)
 	return watch.Range{Key: start, End: end}
 }

@@ -75,6 +75,15 @@ func (s *Store) commit(ctx context.Context, request txn.Request) (txn.Result, er
 	if s.settings.sharedRevisions {
 		return s.committer.CommitShared(ctx, request)
 	}
+	return s.commitForAnyWatcher(ctx, request)
+}
+
+// commitForAnyWatcher shares a revision only across groups, which no watcher of
+// one group can tell.
+func (s *Store) commitForAnyWatcher(ctx context.Context, request txn.Request) (txn.Result, error) {
+	if s.settings.group != nil {
+		return s.committer.CommitAcross(ctx, request, s.settings.group)
+	}
 	return s.committer.Commit(ctx, request)
 }
 
@@ -94,6 +103,10 @@ func (s *Store) writeOne(ctx context.Context, w txn.Write, ttl time.Duration, gu
 		err = s.pool.Use(ctx, ttl, commit)
 	}
 	return result, w.LeaseID, err
+}
+
+func (s *Store) writeForUpdate(ctx context.Context, w txn.Write, ttl time.Duration, guards []txn.Guard) (txn.Result, clientv3.LeaseID, error) {
+	return s.writeOne(ctx, w, ttl, guards, true)
 }
 
 func winner(result txn.Result) *mvccpb.KeyValue {

@@ -10,7 +10,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/op"
+	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
 // encoding is a transaction in reusable memory. Made afresh, it would be an
@@ -141,8 +141,9 @@ func decode(r Request, s *slot, reply *pb.TxnResponse) (Result, error) {
 	}
 	reads, complete := reply.Responses, true
 	next := func() (kv *mvccpb.KeyValue) {
-		if complete = len(reads) > 0; complete {
-			kv, reads = op.Found(reads[0].GetResponseRange()), reads[1:]
+		complete = len(reads) > 0
+		if complete {
+			kv, reads = rpc.Found(reads[0].GetResponseRange()), reads[1:]
 		}
 		return kv
 	}

@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"math"
+	"slices"
+	"sync"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -12,7 +14,7 @@ import (
 
 	"github.com/modrev-kv/modrev/internal/batch"
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/op"
+	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
@@ -33,12 +35,14 @@ type sharer struct {
 	kv         pb.KVClient
 	metrics    *telemetry.Metrics
 	ops, bytes batch.Limit
+	recent     recentGroups
 }
 
 // child is a transaction that owns its memory.
 type child struct {
 	*pb.TxnRequest
-	bytes int
+	bytes  int
+	groups []string
 }
 
 func newSharer(kv pb.KVClient, metrics *telemetry.Metrics) *sharer {
@@ -48,11 +52,14 @@ func newSharer(kv pb.KVClient, metrics *telemetry.Metrics) *sharer {
 }
 
 // commit makes one attempt at e, in a batch or alone, and takes e over.
-func (s *sharer) commit(ctx context.Context, e *encoding) (reply *pb.TxnResponse, err error) {
-	c := child{&e.TxnRequest, e.size()}
+func (s *sharer) commit(ctx context.Context, e *encoding, groups []string) (reply *pb.TxnResponse, err error) {
+	c := child{&e.TxnRequest, e.size(), groups}
 	// Sharing saves next to nothing on a large write, and would delay the small ones.
-	if c.bytes >= min(op.LargeBytes, s.bytes.Get(maxSharedBytes)/2) || len(c.Compare)+2 > s.ops.Get(batch.DefaultOps) {
+	if c.bytes >= min(rpc.LargeBytes, s.bytes.Get(maxSharedBytes)/2) || len(c.Compare)+2 > s.ops.Get(batch.DefaultOps) {
 		return e.send(ctx, s.kv)
+	}
+	if s.recent.allSame(groups) {
+		return e.send(ctx, s.kv) // there is nobody to share with
 	}
 	if sent, alone := s.queue.Enter(); alone {
 		defer func() { s.queue.Leave(sent, err) }()
@@ -71,27 +78,30 @@ func (s *sharer) commit(ctx context.Context, e *encoding) (reply *pb.TxnResponse
 
 func (s *sharer) plan() func(child) batch.Placement {
 	maxOps, maxBytes := s.ops.Get(batch.DefaultOps), s.bytes.Get(maxSharedBytes)
-	var total weight
-	claimed := claims{}
+	var total batchSize
+	claimed, taken := claims{}, map[string]bool{}
 	return func(c child) batch.Placement {
 		grown := total.plus(c)
-		if grown.ops() > maxOps || grown.bytes > maxBytes {
+		if grown.ops() > maxOps || grown.bytes > maxBytes || slices.ContainsFunc(c.groups, func(g string) bool { return taken[g] }) {
 			return batch.NextBatch
 		}
 		if !claimed.admit(c.TxnRequest) {
 			return batch.Alone // waiting would let a hot key through one write at a time
 		}
 		total = grown
+		for _, group := range c.groups {
+			taken[group] = true
+		}
 		return batch.InBatch
 	}
 }
 
 func (s *sharer) send(ctx context.Context, children []child) ([]*pb.TxnResponse, error) {
 	s.metrics.Batch(ctx, "write", len(children))
-	var total weight
+	var total batchSize
 	parent := &pb.TxnRequest{Success: make([]*pb.RequestOp, len(children))}
 	for i, c := range children {
-		parent.Success[i], total = op.Txn(c.TxnRequest), total.plus(c)
+		parent.Success[i], total = rpc.TxnOp(c.TxnRequest), total.plus(c)
 	}
 	// A reply that was too large for the client would cost everyone their verdict.
 	reply, err := s.kv.Txn(ctx, parent, grpc.MaxCallRecvMsgSize(math.MaxInt32))
@@ -120,14 +130,37 @@ func (s *sharer) send(ctx context.Context, children []child) ([]*pb.TxnResponse,
 	return replies, nil
 }
 
-// weight is what a batch counts against etcd's limits.
-type weight struct{ children, widest, bytes int }
-
-func (w weight) plus(c child) weight {
-	return weight{w.children + 1, max(w.widest, len(c.Compare)), w.bytes + c.bytes}
+// recentGroups notices when the writes are all of one group.
+type recentGroups struct {
+	mu     sync.Mutex
+	last   string
+	streak int
 }
 
-func (w weight) ops() int { return w.children + w.widest }
+// allSame takes note of a write's groups, and reports whether the last few
+// writes all began with the same one.
+func (r *recentGroups) allSame(groups []string) bool {
+	const few = 16
+	if len(groups) == 0 {
+		return false
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if groups[0] != r.last {
+		r.last, r.streak = groups[0], 0
+	}
+	r.streak++
+	return r.streak > few
+}
+
+// batchSize is what a batch counts against etcd's limits.
+type batchSize struct{ children, widest, bytes int }
+
+func (w batchSize) plus(c child) batchSize {
+	return batchSize{w.children + 1, max(w.widest, len(c.Compare)), w.bytes + c.bytes}
+}
+
+func (w batchSize) ops() int { return w.children + w.widest }
 
 // claims holds the keys that a batch compares, and whether it writes each.
 // Every comparison sees the state before the whole batch, so no child may

@@ -65,7 +65,8 @@ func parseFlags(args []string, usage io.Writer) (o options, err error) {
 	case *endpoints != "" && (o.etcd != "" || o.members != 0 || o.long):
 		return o, errors.New("-endpoints excludes -etcd, -members and -long")
 	}
-	if o.only, err = regexp.Compile(*only); err != nil {
+	o.only, err = regexp.Compile(*only)
+	if err != nil {
 		return o, fmt.Errorf("-run: %w", err)
 	}
 	if *endpoints == "" {

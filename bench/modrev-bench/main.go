@@ -19,7 +19,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/bench/internal/load"
-	"github.com/modrev-kv/modrev/internal/benchetcd"
+	"github.com/modrev-kv/modrev/internal/testkit/benchetcd"
 )
 
 // On a user's cluster, all that is written stays in its history until it
@@ -53,7 +53,8 @@ func run(ctx context.Context, args []string, out, progress io.Writer) error {
 		return err
 	}
 	r := newReport()
-	if r.Results, err = o.measureAll(ctx, scenarios, progress); err == nil {
+	r.Results, err = o.measureAll(ctx, scenarios, progress)
+	if err == nil {
 		r.Faults, err = o.strikeAll(ctx, faults, progress)
 	}
 	if err == nil {
@@ -134,7 +135,8 @@ func (o options) measure(ctx context.Context, s load.Scenario, progress io.Write
 	// A warm-up finds how many operations fill a round. A list is one.
 	contenders, ops := s.Contenders(), map[load.Contender]int{}
 	for _, who := range contenders {
-		if ops[who] = 1; s.Keys+s.Events == 0 {
+		ops[who] = 1
+		if s.Keys+s.Events == 0 {
 			warm, err := round(who, max(100, 4*s.Callers))
 			if err != nil {
 				return r, err

@@ -14,7 +14,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
-	"github.com/modrev-kv/modrev/internal/benchetcd"
+	"github.com/modrev-kv/modrev/internal/testkit/benchetcd"
 	"github.com/modrev-kv/modrev/store"
 )
 

@@ -125,7 +125,8 @@ func (d demo) page(ctx context.Context) error {
 			return err
 		}
 		fmt.Fprintf(d.out, "listed %d of %d remaining pods at revision %d\n", len(page.Kvs), page.Count, page.Revision)
-		if opts.Continue = page.Continue; page.Continue == "" {
+		opts.Continue = page.Continue
+		if page.Continue == "" {
 			break
 		}
 	}

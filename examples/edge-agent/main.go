@@ -68,7 +68,8 @@ func run(ctx context.Context) error {
 	}
 
 	uplink.Cut()
-	if camera, err = pods.MergePatch(ctx, camera.Ref, []byte(`{"image":"camera:2"}`), resource.WriteOptions{}); err != nil {
+	camera, err = pods.MergePatch(ctx, camera.Ref, []byte(`{"image":"camera:2"}`), resource.WriteOptions{})
+	if err != nil {
 		return err
 	}
 	if err := a.run(ctx, "restarted offline", 0); err != nil {

@@ -18,7 +18,7 @@ import (
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/apiserver/pkg/storage/storagebackend/factory"
 
-	"github.com/modrev-kv/modrev/internal/benchetcd"
+	"github.com/modrev-kv/modrev/internal/testkit/benchetcd"
 	"github.com/modrev-kv/modrev/store"
 )
 

@@ -57,12 +57,14 @@ func (c *clusters) add(ctx context.Context, cfg storagebackend.Config, s *store.
 		if err != nil {
 			return err
 		}
-		if s, err = store.Open(ctx, clientConfig, opts...); err != nil {
+		s, err = store.Open(ctx, clientConfig, opts...)
+		if err != nil {
 			return err
 		}
 	}
 	var err error
-	if added.Backend, err = NewBackend(s, cfg.CompactionInterval); err == nil {
+	added.Backend, err = NewBackend(s, cfg.CompactionInterval)
+	if err == nil {
 		c.all = append(c.all, added)
 	} else if !added.borrowed {
 		err = errors.Join(err, s.Close())
@@ -83,7 +85,8 @@ func clientConfig(t storagebackend.TransportConfig) (cfg clientv3.Config, err er
 	cfg = clientv3.Config{Endpoints: t.ServerList, DialTimeout: dialTimeout, DialKeepAliveTime: keepAliveTime, DialKeepAliveTimeout: keepAliveTimeout}
 	if t.CertFile != "" || t.KeyFile != "" || t.TrustedCAFile != "" {
 		files := transport.TLSInfo{CertFile: t.CertFile, KeyFile: t.KeyFile, TrustedCAFile: t.TrustedCAFile}
-		if cfg.TLS, err = files.ClientConfig(); err != nil {
+		cfg.TLS, err = files.ClientConfig()
+		if err != nil {
 			return cfg, fmt.Errorf("--etcd-cafile, --etcd-certfile or --etcd-keyfile: %w", err)
 		}
 	}

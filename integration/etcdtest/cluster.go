@@ -100,11 +100,13 @@ func (c *Cluster) start() (err error) {
 	if c.members < 1 || c.members > 7 {
 		return fmt.Errorf("%d members: want 1 to 7", c.members)
 	}
-	if c.dir, err = os.MkdirTemp("", "etcd"); err != nil {
+	c.dir, err = os.MkdirTemp("", "etcd")
+	if err != nil {
 		return err
 	}
 	if c.tls {
-		if c.authority, err = writeCertificates(c.dir); err != nil {
+		c.authority, err = writeCertificates(c.dir)
+		if err != nil {
 			return err
 		}
 	}

@@ -35,7 +35,8 @@ type Member struct {
 
 func newMember(c *Cluster, name string) (m *Member, err error) {
 	m = &Member{cluster: c, name: name}
-	if m.link, err = m.NewLink(); err != nil {
+	m.link, err = m.NewLink()
+	if err != nil {
 		return m, err
 	}
 	m.peers, err = m.newLink("http", m.peerSocket(), m.peerGates)

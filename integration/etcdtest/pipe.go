@@ -78,7 +78,8 @@ func (p *pipe) carry(toClient, toServer *wire) {
 	var client, server net.Conn = toClient, toServer
 	if p.link.authority != nil {
 		var err error
-		if client, server, err = p.link.authority.intercept(client, server); err != nil {
+		client, server, err = p.link.authority.intercept(client, server)
+		if err != nil {
 			finish(toClient)
 			finish(toServer)
 			return

@@ -102,7 +102,8 @@ func startEmbedded(m *Member) (server, error) {
 			return e.handle(stream.Context(), func() error { return next(service, stream) })
 		}),
 	}
-	if e.etcd, err = embed.StartEtcd(cfg); err != nil {
+	e.etcd, err = embed.StartEtcd(cfg)
+	if err != nil {
 		return nil, err
 	}
 	return e, nil

@@ -213,11 +213,8 @@ func (q *Queue[Q, R]) sendBatch(now time.Time) {
 }
 
 func (q *Queue[Q, R]) send(ctx context.Context, calls []*call[Q, R], sent time.Time) {
-	if deadline, ok := latestDeadline(calls); ok {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, deadline)
-		defer cancel()
-	}
+	ctx, cancel := WithLatestDeadline(ctx, calls, func(c *call[Q, R]) context.Context { return c.ctx })
+	defer cancel()
 	requests := make([]Q, len(calls))
 	for i, c := range calls {
 		requests[i] = c.request
@@ -233,18 +230,20 @@ func (q *Queue[Q, R]) send(ctx context.Context, calls []*call[Q, R], sent time.T
 	}
 }
 
-// latestDeadline reports false unless every call has a deadline.
-func latestDeadline[Q, R any](calls []*call[Q, R]) (latest time.Time, _ bool) {
-	for _, c := range calls {
-		deadline, ok := c.ctx.Deadline()
+// WithLatestDeadline returns a context for work that callers share. It has the
+// latest of their deadlines, unless one of them has none.
+func WithLatestDeadline[C any](ctx context.Context, callers []C, contextOf func(C) context.Context) (context.Context, context.CancelFunc) {
+	var latest time.Time
+	for _, c := range callers {
+		deadline, ok := contextOf(c).Deadline()
 		if !ok {
-			return time.Time{}, false
+			return context.WithCancel(ctx)
 		}
 		if deadline.After(latest) {
 			latest = deadline
 		}
 	}
-	return latest, true
+	return context.WithDeadline(ctx, latest)
 }
 
 func withFirstSampledSpan[Q, R any](ctx context.Context, calls []*call[Q, R]) context.Context {

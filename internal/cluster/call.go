@@ -139,7 +139,8 @@ func (c *Cluster) NewStream(ctx context.Context, desc *grpc.StreamDesc, method s
 	}
 	context.AfterFunc(call.ctx, func() { call.conn.member.untrack(call, false) })
 	s := &clientStream{cluster: c, ctx: ctx, call: call}
-	if s.ClientStream, err = call.conn.NewStream(call.ctx, desc, method, opts...); err != nil {
+	s.ClientStream, err = call.conn.NewStream(call.ctx, desc, method, opts...)
+	if err != nil {
 		if neverConnected(err) && call.ctx.Err() == nil {
 			call.conn.member.noteFailedDial()
 		}

@@ -62,7 +62,8 @@ func New(cfg clientv3.Config, login LoginFunc, log *slog.Logger) (*Cluster, erro
 	var err error
 	for _, text := range cfg.Endpoints {
 		e, parseErr := parseEndpoint(text, cfg.TLS != nil)
-		if err = errors.Join(err, parseErr); parseErr == nil {
+		err = errors.Join(err, parseErr)
+		if parseErr == nil {
 			err = errors.Join(err, c.addEndpoint(e, true))
 		}
 	}
@@ -137,6 +138,13 @@ func isTLSFailure(err error) bool {
 
 // History returns the tracker that is told of each unary answer and probe.
 func (c *Cluster) History() *history.Tracker { return &c.history }
+
+// Proxied reports whether any endpoint is a grpc-proxy.
+func (c *Cluster) Proxied() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.ContainsFunc(c.members, func(m *member) bool { return m.proxied.Load() })
+}
 
 // Endpoints returns the members' endpoints, each once.
 func (c *Cluster) Endpoints() []string {

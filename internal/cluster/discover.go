@@ -34,7 +34,8 @@ func (c *Cluster) addEndpoint(e endpoint, configured bool) error {
 
 func (c *Cluster) insertMember(i int, m *member) (err error) {
 	m.cluster = c
-	if m.main, err = m.addConn(core.Main); err != nil {
+	m.main, err = m.addConn(core.Main)
+	if err != nil {
 		return err
 	}
 	m.state = c.core.AddMember(m.String(), m.configured)

@@ -32,6 +32,7 @@ type member struct {
 	configured bool       // false if AutoSyncInterval found it
 	state      *core.Member
 
+	proxied                              atomic.Bool  // the last member list was not etcd's own
 	streamLimit                          atomic.Int64 // the server's, for one connection; 0 if unknown
 	openCalls, openWatches, openRenewals atomic.Int64
 
@@ -73,7 +74,8 @@ func (m *member) load(t traffic) *atomic.Int64 {
 func (m *member) addConn(use core.Use) (*conn, error) {
 	c := &conn{member: m, use: use, calls: map[*call]struct{}{}}
 	var err error
-	if c.ClientConn, err = dial(c); err != nil {
+	c.ClientConn, err = dial(c)
+	if err != nil {
 		return nil, err
 	}
 	m.conns = append(m.conns, c)

@@ -89,6 +89,9 @@ func (p *prober) proveQuorum() (*pb.ResponseHeader, error) {
 		// a gateway may forbid it, so then a key is read.
 		list, err := pb.NewClusterClient(p.conn).MemberList(p.ctx, &pb.MemberListRequest{Linearizable: true})
 		header := list.GetHeader()
+		if err == nil {
+			p.conn.member.proxied.Store(header.GetClusterId() == 0)
+		}
 		if header.GetClusterId() == 0 && !fault.FromEtcd(err) && status.Code(err) != codes.Unavailable {
 			var reply *pb.RangeResponse
 			reply, err = pb.NewKVClient(p.conn).Range(p.ctx, &pb.RangeRequest{Key: []byte{0}, CountOnly: true})

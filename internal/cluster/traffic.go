@@ -9,7 +9,7 @@ import (
 
 	"github.com/modrev-kv/modrev/internal/cluster/core"
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/op"
+	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
 // traffic is what routing needs to know of a call.
@@ -42,7 +42,7 @@ func unaryTraffic(request any, opts []grpc.CallOption) traffic {
 	switch {
 	case !fault.ReadOnly(request):
 		return writeTraffic(request)
-	case slices.ContainsFunc(opts, op.IsLargeReply):
+	case slices.ContainsFunc(opts, rpc.IsLargeReply):
 		return traffic{kind: core.LargeRead, use: core.Bulk}
 	default:
 		return traffic{kind: core.SmallRead}
@@ -80,7 +80,7 @@ func rangeTraffic(r *pb.RangeRequest) (traffic, bool) {
 
 func writeTraffic(request any) traffic {
 	message, _ := request.(proto.Message)
-	if size := proto.Size(message); size >= op.LargeBytes {
+	if size := proto.Size(message); size >= rpc.LargeBytes {
 		return traffic{kind: core.Write, use: core.Bulk, upload: size}
 	}
 	return traffic{kind: core.Write}

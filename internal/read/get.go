@@ -14,8 +14,7 @@ import (
 
 	"github.com/modrev-kv/modrev/internal/batch"
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/op"
-	"github.com/modrev-kv/modrev/internal/retry"
+	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
@@ -56,8 +55,8 @@ func (g *Getter) maxKeys() int { return g.limit.Get(batch.DefaultOps) }
 // Get reads key at revision, or at the newest if that is 0.
 func (g *Getter) Get(ctx context.Context, key string, revision int64) (entry Entry, err error) {
 	// Sharing saves next to nothing on a large value, and would delay the small ones.
-	share := g.share && revision == 0 && g.maxKeys() > 1 && g.sizes.expect(key) < op.LargeBytes && batch.Shareable(ctx)
-	err = retry.Do(ctx, func() error {
+	share := g.share && revision == 0 && g.maxKeys() > 1 && g.sizes.expect(key) < rpc.LargeBytes && batch.Shareable(ctx)
+	err = rpc.Bounded.Do(ctx, func() error {
 		if share {
 			entry, err = g.readShared(ctx, key)
 		} else {
@@ -101,19 +100,19 @@ func (g *Getter) send(ctx context.Context, keys []string) ([]Entry, error) {
 	return entries, err
 }
 
-var largeReply = []grpc.CallOption{op.LargeReply}
+var largeReply = []grpc.CallOption{rpc.LargeReply}
 
 func (g *Getter) readOne(ctx context.Context, key string, revision int64) (Entry, error) {
 	var opts []grpc.CallOption
 	// The first reads might all be large, so they are spread as if they were.
-	if size := g.sizes.expect(key); size == 0 || size >= op.LargeBytes {
+	if size := g.sizes.expect(key); size == 0 || size >= rpc.LargeBytes {
 		opts = largeReply
 	}
 	reply, err := g.kv.Range(ctx, &pb.RangeRequest{Key: []byte(key), Revision: revision}, opts...)
 	if err != nil {
 		return Entry{}, err
 	}
-	entry := Entry{KV: op.Found(reply), Revision: reply.Header.GetRevision()}
+	entry := Entry{KV: rpc.Found(reply), Revision: reply.Header.GetRevision()}
 	g.sizes.note(key, entry.KV.GetValue())
 	return entry, nil
 }
@@ -126,7 +125,7 @@ func (g *Getter) read(ctx context.Context, keys []string, revision int64, opts .
 	}
 	request := &pb.TxnRequest{Success: make([]*pb.RequestOp, len(keys))}
 	for i, key := range keys {
-		request.Success[i] = op.Range(&pb.RangeRequest{Key: []byte(key), Revision: revision})
+		request.Success[i] = rpc.RangeOp(&pb.RangeRequest{Key: []byte(key), Revision: revision})
 	}
 	reply, err := g.kv.Txn(ctx, request, opts...)
 	if err == nil && len(reply.Responses) != len(keys) {
@@ -143,7 +142,7 @@ func (g *Getter) read(ctx context.Context, keys []string, revision int64, opts .
 	}
 	entries := make([]Entry, len(keys))
 	for i, r := range reply.Responses {
-		entries[i] = Entry{KV: op.Found(r.GetResponseRange()), Revision: reply.Header.GetRevision()}
+		entries[i] = Entry{KV: rpc.Found(r.GetResponseRange()), Revision: reply.Header.GetRevision()}
 		g.sizes.note(keys[i], entries[i].KV.GetValue())
 	}
 	return entries, nil

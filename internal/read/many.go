@@ -11,8 +11,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/op"
-	"github.com/modrev-kv/modrev/internal/retry"
+	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
 const (
@@ -21,15 +20,27 @@ const (
 	maxChunkBytes = 2 << 20
 )
 
-// Many reads keys at one revision, which it returns. If revision is 0, the first
-// request finds the newest, and the others then follow side by side.
-func (g *Getter) Many(ctx context.Context, keys []string, revision int64) ([]*mvccpb.KeyValue, int64, error) {
+// Many reads keys at revision, or at the newest if that is 0, and says at which.
+func (g *Getter) Many(ctx context.Context, keys []string, revision int64) (kvs []*mvccpb.KeyValue, at int64, err error) {
+	if revision > 0 {
+		return g.many(ctx, keys, revision)
+	}
+	err = rpc.Reread(func() error {
+		kvs, at, err = g.many(ctx, keys, 0)
+		return err
+	})
+	return kvs, at, err
+}
+
+// many makes its requests side by side, once it knows the revision.
+func (g *Getter) many(ctx context.Context, keys []string, revision int64) ([]*mvccpb.KeyValue, int64, error) {
 	kvs := make([]*mvccpb.KeyValue, len(keys))
 	done := 0
 	if revision == 0 {
 		done, _ = g.nextChunk(keys)
 		var err error
-		if revision, err = g.readChunk(ctx, keys[:done], 0, kvs); err != nil {
+		revision, err = g.readChunk(ctx, keys[:done], 0, kvs)
+		if err != nil {
 			return nil, 0, err
 		}
 	}
@@ -64,11 +75,11 @@ func (g *Getter) readChunk(ctx context.Context, keys []string, revision int64, i
 	for most := len(keys); len(keys) > 0; {
 		size, bytes := g.nextChunk(keys[:min(most, len(keys))])
 		var opts []grpc.CallOption
-		if bytes == 0 || bytes >= op.LargeBytes {
+		if bytes == 0 || bytes >= rpc.LargeBytes {
 			opts = largeReply
 		}
 		var entries []Entry
-		err := retry.Do(ctx, func() (err error) {
+		err := rpc.Bounded.Do(ctx, func() (err error) {
 			entries, err = g.read(ctx, keys[:size], revision, opts...)
 			return err
 		})

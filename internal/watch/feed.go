@@ -45,6 +45,7 @@ func (f *feed) createRequest() *pb.WatchRequest {
 
 func (f *feed) add(s *subscriber) {
 	s.feed, f.subscribers[s] = f, struct{}{}
+	f.stream.progress.reached = min(f.stream.progress.reached, s.cursor)
 	if f.created && s.cursor > s.epoch.Newest() {
 		s.doubt()
 	}
@@ -73,6 +74,10 @@ func (f *feed) fail(err error) {
 func (f *feed) onCreated(header *pb.ResponseHeader) {
 	st, revision := f.stream, header.GetRevision()
 	f.created, f.barrier.revision = true, revision
+	f.demoteStale(revision)
+	if len(f.subscribers) == 0 {
+		return
+	}
 	if f.fromNow && (revision > f.floor || st.server != etcd) {
 		// It may have missed a write, so another takes its place.
 		replacement := st.newFeed(f.Range, f.floor)
@@ -89,6 +94,18 @@ func (f *feed) onCreated(header *pb.ResponseHeader) {
 	}
 	if header.GetClusterId() != 0 {
 		f.regroup(revision)
+	}
+}
+
+// demoteStale sends back the subscribers that were taken for current only because
+// this Store had not heard of the latest writes.
+func (f *feed) demoteStale(revision int64) {
+	for s := range f.subscribers {
+		if s.stage == current && !s.caughtUp && revision-s.cursor > 2*nearRevisions {
+			f.remove(s)
+			s.stage = behind
+			s.hub.attach(s)
+		}
 	}
 }
 
@@ -139,7 +156,7 @@ func (f *feed) regroup(revision int64) {
 		for s := range f.subscribers {
 			if revision-s.cursor <= nearRevisions {
 				f.remove(s)
-				s.stage = current
+				s.stage, s.caughtUp = current, true
 				st.hub.attach(s)
 			}
 		}

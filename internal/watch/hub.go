@@ -18,7 +18,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/modrev-kv/modrev/internal/history"
-	"github.com/modrev-kv/modrev/internal/retry"
+	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
@@ -28,6 +28,8 @@ const (
 	nearRevisions = 16
 	// maxPrivateStreams watches at a time have a stream to themselves.
 	maxPrivateStreams = 16
+	// lanes is how many streams of one kind take turns at getting the new watches.
+	lanes = 4
 )
 
 // Hub is safe for concurrent use. It runs goroutines only while it has watches.
@@ -41,12 +43,13 @@ type Hub struct {
 
 	mu      sync.Mutex            // guards all streams, feeds and subscribers
 	streams map[streamKey]*stream // those that take new feeds
+	lane    [stages]uint8         // that gets the new watches which want marks
 }
 
 // NewHub returns a Hub on conn. tracker should be told of all of conn's answers.
 func NewHub(conn grpc.ClientConnInterface, tracker *history.Tracker, metrics *telemetry.Metrics) *Hub {
 	return &Hub{
-		watches: pb.NewWatchClient(conn), kv: pb.NewKVClient(retry.Conn{ClientConnInterface: conn}),
+		watches: pb.NewWatchClient(conn), kv: pb.NewKVClient(rpc.Retrying{ClientConnInterface: conn}),
 		history: tracker, metrics: metrics, streams: map[streamKey]*stream{},
 	}
 }
@@ -65,6 +68,7 @@ const (
 	behind                      // a message may have up to maxCatchUpBytes
 	behindWhole                 // one had more, in small events
 	behindInPieces              // one had more, in large events
+	stages
 )
 
 // streamKey holds all in which two watches must agree to share a stream.
@@ -75,6 +79,9 @@ type streamKey struct {
 	// so they are kept from the watches that do.
 	marks bool
 	stage stage
+	// Each new watch may lag for a moment, so a steady flow of them would silence
+	// a stream for good. It is then turned to the next lane.
+	lane uint8
 	// owner, if not nil, has the stream to itself, which is then read only as fast
 	// as its consumer reads. Detaching would waste the rest of a huge message.
 	owner *subscriber
@@ -86,6 +93,15 @@ func (h *Hub) attach(s *subscriber) {
 	key := streamKey{epoch: s.epoch, metadata: s.metadataKey, marks: s.Marks, stage: s.stage}
 	if s.stage == behindInPieces && h.privateStreams() < maxPrivateStreams {
 		key.owner = s
+	}
+	if s.Marks {
+		for key.lane = range lanes {
+			if f := h.streams[key].joinable(s); f != nil {
+				f.add(s)
+				return
+			}
+		}
+		key.lane = h.lane[s.stage]
 	}
 	st := h.streams[key]
 	if st == nil {

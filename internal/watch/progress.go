@@ -17,10 +17,11 @@ type progress struct {
 	next  time.Time     // when to ask
 	pause time.Duration // after that
 
-	asked, answered int64 // answered counts only the requests known to be settled
-	open            bool  // the last request has had no answer
-	reached, wanted int64 // revisions
-	wantedMore      bool  // wanted has grown since the last request
+	asked, answered int64     // answered counts only the requests known to be settled
+	openSince       time.Time // of the requests since the last answer; zero if none
+	lagged          time.Time // when a feed that lags was last created
+	reached, wanted int64     // revisions
+	wantedMore      bool      // wanted has grown since the last request
 }
 
 // barrier tells the answers that were made before a feed existed from the later
@@ -37,7 +38,10 @@ func (p *progress) due(now time.Time) bool {
 		return false
 	}
 	p.asked++
-	p.open, p.wantedMore = true, false
+	p.wantedMore = false
+	if p.openSince.IsZero() {
+		p.openSince = now
+	}
 	p.next, p.pause = now.Add(p.pause), min(2*p.pause, progressInterval)
 	return true
 }
@@ -50,13 +54,24 @@ func (p *progress) hurry(d time.Duration, now time.Time) {
 	p.pause = min(p.pause, max(d, firstProgressPause))
 }
 
+// lags takes note of a new feed that starts before the server's revision.
+func (p *progress) lags(floor int64, now time.Time) {
+	p.reached, p.lagged = min(p.reached, floor), now
+	p.hurry(catchUpInterval, now)
+}
+
+// starved reports whether requests go unanswered because new feeds keep coming.
+func (p *progress) starved(now time.Time) bool {
+	return !p.openSince.IsZero() && p.lagged.Sub(p.openSince) > catchUpInterval && now.Sub(p.lagged) < catchUpInterval
+}
+
 // want asks for a mark of at least revision, and reports whether that is news.
 func (p *progress) want(revision int64) bool {
 	if revision <= p.reached || revision <= p.wanted && p.pause < progressInterval {
 		return false
 	}
 	p.wanted, p.wantedMore = revision, true
-	if p.open {
+	if !p.openSince.IsZero() {
 		p.hurry(firstProgressPause, time.Now()) // the answer may do
 	} else {
 		p.hurry(0, time.Now())
@@ -77,7 +92,7 @@ func (p *progress) covers(b barrier, revision int64) bool {
 // settle takes note of an answer. complete says that it covered every feed.
 func (p *progress) settle(revision int64, complete bool, now time.Time) {
 	p.answered++
-	p.open = false
+	p.openSince = time.Time{}
 	if complete {
 		p.reached = max(p.reached, revision)
 	}

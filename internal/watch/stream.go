@@ -73,13 +73,24 @@ func (h *Hub) startStream(key streamKey, first *subscriber) *stream {
 
 func (st *stream) wakeSender() { signal(st.work) }
 
-// feedFor returns a feed that s can join, which may be new.
-func (st *stream) feedFor(s *subscriber) *feed {
+// joinable returns a feed that s can join, or nil. st may be nil.
+func (st *stream) joinable(s *subscriber) *feed {
+	if st == nil {
+		return nil
+	}
 	for _, f := range st.byRange[s.Range] {
 		// Joining one that is further behind would mean waiting for it.
 		if s.cursor == f.floor || s.cursor > f.floor && st.key.stage == current {
 			return f
 		}
+	}
+	return nil
+}
+
+// feedFor returns a feed that s can join, which may be new.
+func (st *stream) feedFor(s *subscriber) *feed {
+	if f := st.joinable(s); f != nil {
+		return f
 	}
 	f := st.newFeed(s.Range, s.cursor)
 	f.fromNow = st.key.marks && st.key.stage == current && st.server != proxy && s.cursor >= s.epoch.Newest()
@@ -97,7 +108,8 @@ func (st *stream) newFeed(r Range, after int64) *feed {
 // drop forgets a feed that has no subscribers left.
 func (st *stream) drop(f *feed) {
 	same := func(other *feed) bool { return other == f }
-	if st.byRange[f.Range] = slices.DeleteFunc(st.byRange[f.Range], same); len(st.byRange[f.Range]) == 0 {
+	st.byRange[f.Range] = slices.DeleteFunc(st.byRange[f.Range], same)
+	if len(st.byRange[f.Range]) == 0 {
 		delete(st.byRange, f.Range)
 	}
 	switch {
@@ -143,6 +155,9 @@ func (st *stream) takeRequests(now time.Time) (requests []*pb.WatchRequest, next
 	}
 	if st.server != etcd {
 		return requests, firstConfirmTimeout / 4
+	}
+	if lane := &st.hub.lane[st.key.stage]; st.key.marks && *lane == st.key.lane && st.progress.starved(now) {
+		*lane = (*lane + 1) % lanes
 	}
 	if st.progress.due(now) {
 		requests = append(requests, &pb.WatchRequest{RequestUnion: &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}})
@@ -214,8 +229,7 @@ func (st *stream) onCreated(reply *pb.WatchResponse) {
 	st.byID[f.id] = f
 	if f.floor < reply.Header.GetRevision() && (st.key.marks || st.key.stage != current) {
 		// Only a mark shows that a quiet watch has caught up.
-		st.progress.reached = min(st.progress.reached, f.floor)
-		st.progress.hurry(catchUpInterval, time.Now())
+		st.progress.lags(f.floor, time.Now())
 	}
 	f.onCreated(reply.Header)
 }

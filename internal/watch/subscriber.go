@@ -46,6 +46,7 @@ type subscriber struct {
 	bytes          int64 // in queue
 	feed           *feed
 	stage          stage
+	caughtUp       bool  // it came to this feed from one that showed it to be current
 	failure        error // why it has no feed; nil if its queue filled, and at first
 	doubted        bool  // the cluster may not have reached cursor
 	confirmTimeout time.Duration
@@ -80,6 +81,7 @@ func (s *subscriber) take() step {
 		if newest := s.epoch.Newest(); s.stage == current && (newest == 0 || newest-s.cursor > nearRevisions) {
 			s.stage = behind
 		}
+		s.caughtUp = false
 		s.hub.attach(s)
 	}
 	return step{}
@@ -145,6 +147,11 @@ func (s *subscriber) offer(changes []*change) {
 		return
 	}
 	for _, c := range changes {
+		// A whole message is taken, since etcd has paid for it, unless memory is tight.
+		if s.limits() == tightLimits && s.bytes > tightLimits.busy && s.feed.stream.key.owner != s {
+			s.detach(nil)
+			break
+		}
 		if c.revision > s.cursor {
 			s.push(c)
 		}

@@ -11,8 +11,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/op"
-	"github.com/modrev-kv/modrev/internal/retry"
+	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
@@ -90,7 +89,7 @@ func (h *Hub) Run(ctx context.Context, w Watch, deliver Deliver) error {
 // consumer is the state of Run that nothing else sees.
 type consumer struct {
 	*subscriber
-	backoff retry.Backoff
+	backoff rpc.Backoff
 	failed  time.Time // when its feed last did
 }
 
@@ -104,10 +103,15 @@ func (c *consumer) recover(ctx context.Context, failure error) error {
 	}
 	c.hub.metrics.Count(ctx, telemetry.WatchRestart)
 	if time.Since(c.failed) > time.Second {
-		c.backoff = retry.Backoff{}
+		c.backoff = rpc.Backoff{}
 	}
 	c.failed = time.Now()
-	return c.backoff.Wait(ctx, failure)
+	select {
+	case <-time.After(c.backoff.Next(failure)):
+		return nil
+	case <-ctx.Done():
+		return fmt.Errorf("%w: %w", ctx.Err(), failure)
+	}
 }
 
 // makeRoom chooses the stage for a watch whose stream met too large a message.
@@ -136,13 +140,12 @@ func (c *consumer) makeRoom(ctx context.Context, tooLarge error) error {
 }
 
 // read outlasts any outage, as the watch does.
-func (c *consumer) read(ctx context.Context, request *pb.RangeRequest) (*pb.RangeResponse, error) {
-	for {
-		reply, err := c.hub.kv.Range(ctx, request) // it paces itself
-		if !fault.IsTransient(err) || fault.ContextErr(ctx) != nil {
-			return reply, err
-		}
-	}
+func (c *consumer) read(ctx context.Context, request *pb.RangeRequest) (reply *pb.RangeResponse, err error) {
+	err = rpc.Unbounded.Do(ctx, func() error {
+		reply, err = c.hub.kv.Range(ctx, request)
+		return err
+	})
+	return reply, err
 }
 
 // checkReached refuses a cluster that has not reached revision, on which etcd
@@ -168,7 +171,7 @@ func (c *consumer) setPrevKVs(ctx context.Context, events []*mvccpb.Event) error
 			if err != nil {
 				return fmt.Errorf("reading the previous value of %s: %w", fault.Key(string(event.Kv.Key)), err)
 			}
-			event.PrevKv = op.Found(reply)
+			event.PrevKv = rpc.Found(reply)
 		}
 	}
 	return nil

@@ -11,7 +11,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/retry"
+	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
 // This file is a stream's I/O, on its two goroutines.
@@ -40,21 +40,15 @@ func (st *stream) open() (pb.Watch_WatchClient, error) {
 	if st.key.stage == behind {
 		limit = maxCatchUpBytes
 	}
-	for backoff := (retry.Backoff{}); ; {
-		wire, err := st.hub.watches.Watch(st.ctx, grpc.MaxCallRecvMsgSize(limit))
-		if err != nil {
-			err = fault.Classify(st.ctx, err)
-		}
+	var wire pb.Watch_WatchClient
+	err := rpc.Unbounded.Do(st.ctx, func() (err error) {
+		wire, err = st.hub.watches.Watch(st.ctx, grpc.MaxCallRecvMsgSize(limit))
 		st.hub.mu.Lock()
+		defer st.hub.mu.Unlock()
 		st.outage = err
-		st.hub.mu.Unlock()
-		if !fault.IsTransient(err) {
-			return wire, err
-		}
-		if err := backoff.Wait(st.ctx, err); err != nil {
-			return nil, err
-		}
-	}
+		return err
+	})
+	return wire, err
 }
 
 // send ends with the stream. Any failure is the receiver's to report.

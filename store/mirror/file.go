@@ -69,7 +69,7 @@ func load(path string, size int64) (s *snapshot, prefix string, err error) {
 		return nil, "", err
 	}
 	defer func() { _ = db.Close() }() // nothing was written
-	err = contain(func() error {
+	err = recoverAsDamage(func() error {
 		return db.View(func(tx *bbolt.Tx) (err error) {
 			if tx.Size() > size {
 				return errors.New("it is cut short")
@@ -89,7 +89,7 @@ func load(path string, size int64) (s *snapshot, prefix string, err error) {
 
 func openDB(path string, readOnly bool) (db *bbolt.DB, err error) {
 	var opened *os.File
-	err = contain(func() (err error) {
+	err = recoverAsDamage(func() (err error) {
 		db, err = bbolt.Open(path, fileMode, &bbolt.Options{
 			Timeout: lockTimeout, ReadOnly: readOnly,
 			OpenFile: func(name string, flag int, mode os.FileMode) (_ *os.File, err error) {
@@ -110,9 +110,9 @@ func openDB(path string, readOnly bool) (db *bbolt.DB, err error) {
 	}
 }
 
-// contain turns into an error the panic or memory fault with which bbolt meets
+// recoverAsDamage turns into an error the panic or memory fault with which bbolt meets
 // a damaged page.
-func contain(do func() error) (err error) {
+func recoverAsDamage(do func() error) (err error) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
 		if recover() != nil {
@@ -124,7 +124,7 @@ func contain(do func() error) (err error) {
 
 // write stores s in one transaction, so a kill leaves it or the one before.
 func (f *file) write(s *snapshot, keys map[string]bool) error {
-	err := contain(func() error {
+	err := recoverAsDamage(func() error {
 		return f.db.Update(func(tx *bbolt.Tx) error { return writeSnapshot(tx, f.prefix, s, keys) })
 	})
 	if err == nil && f.draft {

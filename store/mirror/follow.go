@@ -20,7 +20,7 @@ const (
 
 // follow keeps the copy current until the Mirror stops.
 func (m *Mirror) follow() {
-	defer close(m.orphaned)
+	defer close(m.stopped)
 	for {
 		err := m.checkCluster(m.ctx)
 		if err == nil {

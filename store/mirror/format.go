@@ -47,8 +47,8 @@ func unseal(record []byte) ([]byte, error) {
 	return record[crc32.Size:], nil
 }
 
-// weight is what a record, which may be nil, adds to the header's Sum.
-func weight(record []byte) uint64 {
+// recordSum is what a record, which may be nil, adds to the header's Sum.
+func recordSum(record []byte) uint64 {
 	if len(record) < crc32.Size {
 		return 0
 	}
@@ -100,7 +100,7 @@ func readSnapshot(tx *bbolt.Tx) (*snapshot, string, error) {
 		if _, repeated := s.tree.ReplaceOrInsert(newEntry(&kv)); repeated {
 			return errors.New("a record is repeated")
 		}
-		sum += weight(record)
+		sum += recordSum(record)
 		return nil
 	})
 	if err == nil && sum != h.Sum {
@@ -129,13 +129,13 @@ func writeSnapshot(tx *bbolt.Tx, prefix string, s *snapshot, keys map[string]boo
 		return err
 	}
 	for _, key := range changed {
-		h.Sum -= weight(records.Get(recordKey(key)))
+		h.Sum -= recordSum(records.Get(recordKey(key)))
 		if e := s.get(key); e == nil {
 			err = records.Delete(recordKey(key))
 		} else {
 			payload, _ := proto.Marshal(e.keyValue()) // bytes and numbers always encode
 			record := seal(payload)
-			h.Sum += weight(record)
+			h.Sum += recordSum(record)
 			err = records.Put(recordKey(key), record)
 		}
 		if err != nil {

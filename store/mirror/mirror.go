@@ -12,6 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/store"
 )
 
@@ -25,9 +26,6 @@ var (
 	// ErrClosed means that the Mirror was closed. It is store.ErrClosed.
 	ErrClosed = store.ErrClosed
 )
-
-// relists bounds how often Open starts again after a compaction overtook its list.
-const relists = 3
 
 // Options are the options of Open.
 type Options struct {
@@ -48,7 +46,7 @@ type Mirror struct {
 	inTouch  atomic.Bool
 	trouble  atomic.Pointer[error] // why it is not in touch
 
-	orphaned chan struct{} // closed once the copy will advance no further
+	stopped chan struct{} // closed once the copy will advance no further
 
 	ctx     context.Context // its cause is what reads fail with
 	stop    context.CancelCauseFunc
@@ -60,7 +58,7 @@ type Mirror struct {
 // exists, even while etcd is unreachable, and otherwise from a list, which ctx
 // bounds. To start without etcd, open the Store with store.WithLazyConnect.
 func Open(ctx context.Context, s *store.Store, prefix string, opts Options) (*Mirror, error) {
-	m := &Mirror{store: s, prefix: prefix, orphaned: make(chan struct{})}
+	m := &Mirror{store: s, prefix: prefix, stopped: make(chan struct{})}
 	m.ctx, m.stop = context.WithCancelCause(context.Background())
 	m.close = sync.OnceValue(m.shutDown)
 	if err := m.open(ctx, opts.File); err != nil {
@@ -93,11 +91,7 @@ func (m *Mirror) open(ctx context.Context, path string) error {
 			return nil
 		}
 	}
-	err := m.relist(ctx)
-	for n := 0; n < relists && errors.Is(err, store.ErrCompacted); n++ {
-		err = m.relist(ctx)
-	}
-	if err != nil {
+	if err := rpc.Reread(func() error { return m.relist(ctx) }); err != nil {
 		return err
 	}
 	m.inTouch.Store(true)

@@ -107,7 +107,7 @@ func (m *Mirror) await(ctx context.Context, revision int64) (*snapshot, error) {
 		m.store.RequestProgress(revision)
 		select {
 		case <-s.replaced:
-		case <-m.orphaned:
+		case <-m.stopped:
 			if m.current.Load() == s {
 				return nil, cmp.Or(context.Cause(m.ctx), ErrClosed)
 			}

@@ -80,7 +80,8 @@ func (s *saver) save() error {
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.failure = err; err != nil {
+	s.failure = err
+	if err != nil {
 		s.unsaved, s.keys = cmp.Or(s.unsaved, snapshot), nil
 	}
 	return err

@@ -107,7 +107,8 @@ func (d *Discovery) Resolve(ctx context.Context, name string) (Descriptor, error
 			}
 		}
 		var err error
-		if c, err = d.load(ctx); err != nil {
+		c, err = d.load(ctx)
+		if err != nil {
 			return Descriptor{}, fmt.Errorf("resolve resource %q: %w", name, err)
 		}
 	}

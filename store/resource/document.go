@@ -28,7 +28,7 @@ func checkInput(what string, data []byte) error {
 	}
 	var value any
 	if err := unmarshalExactly(data, &value); err != nil {
-		return invalid("the %s: %w", what, discreet{err})
+		return invalid("the %s: %w", what, redacted{err})
 	}
 	return checkDepth(what, value)
 }
@@ -59,7 +59,7 @@ func depth(value any) (deepest int) {
 func parseDocument(what string, data []byte) (document, error) {
 	var value any
 	if err := unmarshalExactly(data, &value); err != nil {
-		return nil, invalid("the %s: %w", what, discreet{err})
+		return nil, invalid("the %s: %w", what, redacted{err})
 	}
 	doc, ok := mapLeaves(value, fromJSONNumber).(document)
 	if !ok {

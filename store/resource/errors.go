@@ -70,19 +70,19 @@ type DecodeError struct {
 }
 
 func (e *DecodeError) Error() string {
-	return fmt.Sprintf("cannot decode %q: %v", e.Key, discreet{e.Err})
+	return fmt.Sprintf("cannot decode %q: %v", e.Key, redacted{e.Err})
 }
 
 // Unwrap returns Err.
 func (e *DecodeError) Unwrap() error { return e.Err }
 
-// discreet keeps an error in the chain, and the values that it may quote out
+// redacted keeps an error in the chain, and the values that it may quote out
 // of the message.
-type discreet struct{ err error }
+type redacted struct{ err error }
 
-func (d discreet) Unwrap() error { return d.err }
+func (d redacted) Unwrap() error { return d.err }
 
-func (d discreet) Error() string {
+func (d redacted) Error() string {
 	if e, ok := errors.AsType[*json.SyntaxError](d.err); ok {
 		return fmt.Sprintf("malformed JSON at byte %d", e.Offset)
 	}

@@ -1,9 +1,12 @@
 package resource_test
 
 import (
+	"context"
 	"fmt"
+	"log"
 
-	"github.com/modrev-kv/modrev/internal/example"
+	"github.com/modrev-kv/modrev/integration/etcdtest"
+	"github.com/modrev-kv/modrev/store"
 	"github.com/modrev-kv/modrev/store/resource"
 )
 
@@ -13,16 +16,33 @@ type Deployment struct {
 }
 
 func ExampleCollection() {
-	ctx, s, done := example.Open()
-	defer done()
-	deployments := example.Must(resource.New(s, resource.Config[Deployment]{Root: "/registry", Resource: "deployments"}))
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+	deployments, err := resource.New(s, resource.Config[Deployment]{Root: "/registry", Resource: "deployments"})
+	if err != nil {
+		log.Fatal(err)
+	}
 
-	web := example.Must(deployments.Create(ctx, resource.Ref{Name: "web"}, Deployment{Image: "web:1"}, resource.WriteOptions{}))
-	example.Must(deployments.MergePatch(ctx, web.Ref, []byte(`{"replicas":3}`), resource.WriteOptions{}))
+	web, err := deployments.Create(ctx, resource.Ref{Name: "web"}, Deployment{Image: "web:1"}, resource.WriteOptions{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	if _, err := deployments.MergePatch(ctx, web.Ref, []byte(`{"replicas":3}`), resource.WriteOptions{}); err != nil {
+		log.Fatal(err)
+	}
 	for object, err := range deployments.All(ctx, resource.ListOptions{AllNamespaces: true}) {
 		fmt.Println(object.Ref, object.Value, err)
 	}
-	_, err := deployments.Update(ctx, web, resource.WriteOptions{})
+	_, err = deployments.Update(ctx, web, resource.WriteOptions{})
 	fmt.Println(err)
 	// Output:
 	// default/web {web:1 3} <nil>
@@ -30,13 +50,30 @@ func ExampleCollection() {
 }
 
 func ExampleCollection_Apply() {
-	ctx, s, done := example.Open()
-	defer done()
-	deployments := example.Must(resource.New(s, resource.Config[Deployment]{Root: "/registry", Resource: "deployments"}))
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+	deployments, err := resource.New(s, resource.Config[Deployment]{Root: "/registry", Resource: "deployments"})
+	if err != nil {
+		log.Fatal(err)
+	}
 	web := resource.Ref{Name: "web"}
 
-	example.Must(deployments.Apply(ctx, web, []byte(`{"image":"web:1"}`), resource.ApplyOptions{Manager: "ci"}))
-	scaled := example.Must(deployments.Apply(ctx, web, []byte(`{"replicas":5}`), resource.ApplyOptions{Manager: "scaler"}))
+	if _, err := deployments.Apply(ctx, web, []byte(`{"image":"web:1"}`), resource.ApplyOptions{Manager: "ci"}); err != nil {
+		log.Fatal(err)
+	}
+	scaled, err := deployments.Apply(ctx, web, []byte(`{"replicas":5}`), resource.ApplyOptions{Manager: "scaler"})
+	if err != nil {
+		log.Fatal(err)
+	}
 	fmt.Println(scaled.Value)
 	// Output: {web:1 5}
 }

@@ -83,10 +83,11 @@ func parseManaged(what string, data []byte) (*managed, error) {
 		m.owners[o.id()], m.sets[o.id()] = o, fieldpath.NewVersionedSet(set, anyVersion, o.Operation == applyOperation)
 	}
 	if err != nil {
-		return nil, invalid("the %s has damaged managedFields: %w", what, discreet{err})
+		return nil, invalid("the %s has damaged managedFields: %w", what, redacted{err})
 	}
-	if m.value, err = typed.DeducedParseableType.FromUnstructured(doc); err != nil {
-		return nil, invalid("the %s: %w", what, discreet{err})
+	m.value, err = typed.DeducedParseableType.FromUnstructured(doc)
+	if err != nil {
+		return nil, invalid("the %s: %w", what, redacted{err})
 	}
 	return m, nil
 }
@@ -123,7 +124,8 @@ func (m *managed) format(stored []byte) ([]byte, error) {
 	for _, id := range slices.Sorted(maps.Keys(m.sets)) {
 		o := m.owners[id]
 		var err error
-		if o.Fields, err = m.sets[id].Set().ToJSON(); err != nil {
+		o.Fields, err = m.sets[id].Set().ToJSON()
+		if err != nil {
 			return nil, err
 		}
 		owners = append(owners, o)
@@ -166,7 +168,7 @@ func apply(stored, configuration []byte, manager string, force bool) ([]byte, er
 	if conflicts, ok := errors.AsType[merge.Conflicts](err); ok {
 		return nil, m.conflictError(conflicts)
 	} else if err != nil {
-		return nil, invalid("the configuration does not merge: %w", discreet{err})
+		return nil, invalid("the configuration does not merge: %w", redacted{err})
 	}
 	refill(m.document(), before, wanted.document())
 	return m.format(stored)
@@ -241,7 +243,7 @@ func trackUpdate(stored, next []byte, manager string) ([]byte, error) {
 		err = m.update(value, cmp.Or(manager, "unknown"))
 	}
 	if err != nil {
-		return nil, invalid("the new object: %w", discreet{err})
+		return nil, invalid("the new object: %w", redacted{err})
 	}
 	return m.format(stored)
 }

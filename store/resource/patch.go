@@ -63,7 +63,7 @@ func (c *Collection[T]) JSONPatch(ctx context.Context, ref Ref, patch []byte, op
 	return c.patch(ctx, ref, patch, opts, func(stored []byte) ([]byte, error) {
 		operations, err := jsonpatch.DecodePatch(patch)
 		if err != nil {
-			return nil, invalid("the patch is not a list of JSON Patch operations: %w", discreet{err})
+			return nil, invalid("the patch is not a list of JSON Patch operations: %w", redacted{err})
 		}
 		if len(operations) > maxPatchOperations {
 			return nil, fmt.Errorf("%w: the patch has %d operations; the limit is %d", store.ErrTooLarge, len(operations), maxPatchOperations)

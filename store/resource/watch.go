@@ -81,7 +81,8 @@ func (c *Collection[T]) WaitFor(ctx context.Context, ref Ref, done func(*Object[
 	}
 	var last *Object[T]
 	_, err = c.store.WaitFor(ctx, key, func(kv *mvccpb.KeyValue) (bool, error) {
-		if last = nil; kv != nil {
+		last = nil
+		if kv != nil {
 			object, err := c.decode(kv)
 			if err != nil {
 				return false, err

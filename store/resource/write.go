@@ -88,7 +88,7 @@ func (c *Collection[T]) require(current *mvccpb.KeyValue, revision int64) error 
 func (c *Collection[T]) encode(value T) ([]byte, error) {
 	data, err := c.cfg.Codec.Encode(value)
 	if err != nil {
-		return nil, invalid("cannot encode the value: %w", discreet{err})
+		return nil, invalid("cannot encode the value: %w", redacted{err})
 	}
 	return data, nil
 }
@@ -109,8 +109,9 @@ func (c *Collection[T]) write(ctx context.Context, verb string, ref Ref, opts Wr
 		if err != nil {
 			return nil, err
 		}
-		if object.Value, err = c.cfg.Codec.Decode(data); err != nil {
-			return nil, invalid("the result could not be read back: %w", discreet{err})
+		object.Value, err = c.cfg.Codec.Decode(data)
+		if err != nil {
+			return nil, invalid("the result could not be read back: %w", redacted{err})
 		}
 		if current != nil && opts.TTL == 0 && bytes.Equal(data, current.Value) {
 			return nil, nil

@@ -58,11 +58,13 @@ func Open(ctx context.Context, cfg clientv3.Config, parent string, s Scenario) (
 	if s.valueSize > 0 {
 		b.value = bytes.Repeat(value, 1+s.valueSize/valueSize)[:s.valueSize]
 	}
-	if b.modrev.Store, err = store.Open(ctx, cfg, s.options(b.root)...); err != nil {
+	b.modrev.Store, err = store.Open(ctx, cfg, s.options(b.root)...)
+	if err != nil {
 		return b, err
 	}
 	if slices.Contains(s.Contenders(), Unshared) {
-		if b.unshared.Store, err = store.Open(ctx, cfg); err != nil {
+		b.unshared.Store, err = store.Open(ctx, cfg)
+		if err != nil {
 			return b, err
 		}
 	}
@@ -73,12 +75,14 @@ func Open(ctx context.Context, cfg clientv3.Config, parent string, s Scenario) (
 	leader := status.Members[0]
 	cfg.Endpoints = nil
 	for _, m := range status.Members {
-		if cfg.Endpoints = append(cfg.Endpoints, m.Endpoint); m.Role == store.RoleLeader {
+		cfg.Endpoints = append(cfg.Endpoints, m.Endpoint)
+		if m.Role == store.RoleLeader {
 			leader = m
 		}
 	}
 	b.Version = leader.Version
-	if b.peer.Client, err = kubernetes.New(cfg); err != nil {
+	b.peer.Client, err = kubernetes.New(cfg)
+	if err != nil {
 		return b, err
 	}
 	if err := b.dialFloor(ctx, cfg, leader.Endpoint); err != nil {
@@ -109,7 +113,8 @@ func (b *Bench) dialFloor(ctx context.Context, cfg clientv3.Config, endpoint str
 		}
 	}
 	target := strings.NewReplacer("http://", "passthrough:///", "https://", "passthrough:///", "unix://", "unix:", "unixs://", "unix:").Replace(endpoint)
-	if b.bare, err = grpc.NewClient(target, opts...); err != nil {
+	b.bare, err = grpc.NewClient(target, opts...)
+	if err != nil {
 		return err
 	}
 	b.floor = &floor{kv: pb.NewKVClient(b.bare)}
@@ -182,7 +187,8 @@ func (b *Bench) clean() error {
 	for empty, failures := 0, 0; empty < 2; {
 		reply, err := client.Delete(ctx, b.root, clientv3.WithPrefix())
 		if err != nil {
-			if failures++; failures == cleanupAttempts {
+			failures++
+			if failures == cleanupAttempts {
 				return fmt.Errorf("removing %q: %w", b.root, err)
 			}
 		} else if empty++; reply.Deleted > 0 {

@@ -30,7 +30,7 @@ type client interface {
 	get(ctx context.Context, key string) (*mvccpb.KeyValue, error)
 	getMany(ctx context.Context, keys []string) ([]*mvccpb.KeyValue, error)
 	createWithTTL(ctx context.Context, key string, value []byte, ttl time.Duration) (verdict, error)
-	increment(ctx context.Context, key string) error
+	increment(ctx context.Context, key string, combine bool) error
 	// watch shows more the events under prefix after a revision, until it has had enough.
 	watch(ctx context.Context, prefix string, after int64, more func([]*mvccpb.Event) bool) error
 	// list reads all of prefix, limit keys at a time, as it likes if that is 0,
@@ -71,20 +71,27 @@ func (m modrev) createWithTTL(ctx context.Context, key string, value []byte, ttl
 	return verdict(response), err
 }
 
-func (m modrev) increment(ctx context.Context, key string) error {
+func (m modrev) increment(ctx context.Context, key string, combine bool) error {
 	_, err := m.Update(ctx, key, func(kv *mvccpb.KeyValue) (*store.Edit, error) {
 		return &store.Edit{Value: incremented(kv)}, nil
-	}, store.UpdateOptions{})
+	}, store.UpdateOptions{Combine: combine})
 	return err
 }
 
 func (m modrev) list(ctx context.Context, prefix string, limit int64, page func([]*mvccpb.KeyValue)) error {
-	if limit == whole {
-		response, err := m.List(ctx, prefix, store.ListOptions{})
-		page(response.Kvs)
-		return err
+	if limit == whole || limit > 0 {
+		for opts := (store.ListOptions{Limit: max(limit, 0)}); ; {
+			response, err := m.List(ctx, prefix, opts)
+			page(response.Kvs)
+			if response.Continue == "" {
+				return err
+			}
+			opts.Continue = response.Continue
+		}
 	}
-	// With a limit, Pages calls List with each token.
+	if limit == pages {
+		limit = pageSize
+	}
 	for response, err := range m.Pages(ctx, prefix, store.ListOptions{Limit: limit}) {
 		if err != nil {
 			return err
@@ -166,7 +173,7 @@ func (p *peer) sharedLease(ctx context.Context, ttl time.Duration) (clientv3.Lea
 	return p.lease, nil
 }
 
-func (p *peer) increment(ctx context.Context, key string) error {
+func (p *peer) increment(ctx context.Context, key string, _ bool) error {
 	kv, err := p.get(ctx, key)
 	for v := (verdict{KV: kv}); err == nil && !v.Succeeded; {
 		v, err = p.put(ctx, key, incremented(v.KV), v.KV.ModRevision)
@@ -177,6 +184,9 @@ func (p *peer) increment(ctx context.Context, key string) error {
 func (p *peer) list(ctx context.Context, prefix string, limit int64, page func([]*mvccpb.KeyValue)) error {
 	if limit == 0 {
 		return p.stream(ctx, prefix, page)
+	}
+	if limit == pages {
+		limit = pageSize
 	}
 	for opts := (kubernetes.ListOptions{Limit: limit}); ; {
 		response, err := p.Kubernetes.List(ctx, prefix, opts)

@@ -96,7 +96,8 @@ func (f Fault) Run(ctx context.Context) (_ map[Contender]Tally, err error) {
 	revisions := map[Contender][]int64{}
 	for who := range clients {
 		b := Bench{peer: &peer{Client: theirs}, value: value}
-		if revisions[who], err = b.store(ctx, calmCalls+faultCalls, func(i int) string { return key(who, i) }); err != nil {
+		revisions[who], err = b.store(ctx, calmCalls+faultCalls, func(i int) string { return key(who, i) })
+		if err != nil {
 			return nil, err
 		}
 	}

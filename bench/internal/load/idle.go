@@ -11,7 +11,7 @@ import (
 	"go.etcd.io/etcd/client/v3/concurrency"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/modrev-kv/modrev/internal/benchetcd"
+	"github.com/modrev-kv/modrev/internal/testkit/benchetcd"
 	"github.com/modrev-kv/modrev/store"
 )
 

@@ -2,6 +2,7 @@ package load
 
 import (
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/modrev-kv/modrev/store"
@@ -21,6 +22,7 @@ type Scenario struct {
 	valueSize        int  // 0: 1 KiB
 	singleWrites     bool // the floor can run it
 	shared, receipts bool
+	across           bool // shares revisions across the directories of the keys
 	skewed           bool
 }
 
@@ -54,11 +56,16 @@ func (s Scenario) options(prefix string) (opts []store.Option) {
 	if s.shared {
 		opts = append(opts, store.WithSharedRevisions())
 	}
+	if s.across {
+		opts = append(opts, store.WithSharedRevisionsAcross(directory))
+	}
 	if s.receipts {
 		opts = append(opts, store.WithReceipts(prefix+"receipts/"))
 	}
 	return opts
 }
+
+func directory(key string) string { return key[:strings.LastIndexByte(key, '/')] }
 
 // Scenarios returns them all.
 func Scenarios() []Scenario { return append(nearby(), far()...) }
@@ -73,6 +80,9 @@ func far() (all []Scenario) {
 	return append(all,
 		Scenario{Work: "far-shared-update", Members: 1, Callers: 256, RoundTrip: 50 * ms, workload: update, shared: true},
 		Scenario{Work: "far-shared-update-64KiB", Members: 1, Callers: 64, RoundTrip: 50 * ms, workload: update, shared: true, valueSize: 64 << 10},
+		Scenario{Work: "far-across-6", Members: 1, Callers: 256, RoundTrip: 50 * ms, workload: spreadOver(sixGroups), across: true},
+		Scenario{Work: "far-across-16", Members: 1, Callers: 256, RoundTrip: 50 * ms, workload: spreadOver(sixteenGroups), across: true},
+		Scenario{Work: "far-across-1", Members: 1, Callers: 256, RoundTrip: 50 * ms, workload: update, across: true},
 		Scenario{Work: "far-list", Members: 1, Callers: 1, Keys: 50_000, RoundTrip: 50 * ms, workload: listing(whole)},
 		Scenario{Work: "far-get-many", Members: 1, Callers: 1, Keys: 100_000, RoundTrip: 20 * ms, workload: getMany},
 	)
@@ -89,11 +99,17 @@ func nearby() []Scenario {
 		{Work: "conflict", Members: 1, Callers: 256, workload: conflict, singleWrites: true},
 		{Work: "delete", Members: 1, Callers: 256, workload: remove, singleWrites: true},
 		{Work: "ttl-create", Members: 1, Callers: 64, workload: createWithTTL},
-		{Work: "hot-key", Members: 1, Callers: 64, workload: hotKey},
+		{Work: "hot-key", Members: 1, Callers: 64, workload: hotKey(false)},
 		{Work: "mix", Members: 1, Callers: 64, workload: mix},
 		{Work: "shared-update", Members: 1, Callers: 1, workload: update, shared: true},
 		{Work: "shared-update", Members: 1, Callers: 256, workload: update, shared: true},
 		{Work: "shared-update", Members: 3, Callers: 256, workload: update, shared: true},
+		{Work: "across-6", Members: 1, Callers: 1, workload: spreadOver(sixGroups), across: true},
+		{Work: "across-6", Members: 1, Callers: 256, workload: spreadOver(sixGroups), across: true},
+		{Work: "across-6", Members: 3, Callers: 256, workload: spreadOver(sixGroups), across: true},
+		{Work: "across-16", Members: 1, Callers: 256, workload: spreadOver(sixteenGroups), across: true},
+		{Work: "across-1", Members: 1, Callers: 256, workload: update, across: true},
+		{Work: "combine", Members: 1, Callers: 64, workload: hotKey(true)},
 		{Work: "receipts-update", Members: 1, Callers: 1, workload: update, receipts: true},
 		{Work: "receipts-update", Members: 1, Callers: 256, workload: update, receipts: true},
 		{Work: "200-watches", Members: 1, Callers: 16, workload: watching(200)},
@@ -101,6 +117,8 @@ func nearby() []Scenario {
 		{Work: "watch-backlog", Members: 1, Callers: 1, Events: 20_000, workload: backlog, valueSize: 100},
 		{Work: "watch-deletes", Members: 1, Callers: 1, Events: 100_000, workload: massDelete, valueSize: 100},
 		{Work: "list", Members: 1, Callers: 1, Keys: 100_000, workload: listing(pageSize)},
+		{Work: "pages", Members: 1, Callers: 1, Keys: 100_000, workload: listing(pages)},
+		{Work: "stream", Members: 1, Callers: 1, Keys: 100_000, workload: listing(0)},
 		{Work: "list", Members: 1, Callers: 1, Keys: 50_000, Long: true, workload: listing(pageSize)},
 		{Work: "list", Members: 1, Callers: 1, Keys: 500_000, Long: true, workload: listing(pageSize)},
 		{Work: "skewed-list", Members: 1, Callers: 1, Keys: 100_000, Long: true, workload: listing(pageSize), skewed: true},

@@ -51,7 +51,8 @@ func (r round) follow(ctx context.Context, n, events int) (finish func() error, 
 				for _, event := range batch {
 					ordered, last = ordered && event.Kv.ModRevision >= last, event.Kv.ModRevision
 				}
-				if left -= len(batch); left <= events {
+				left -= len(batch)
+				if left <= events {
 					start()
 				}
 				return left > 0

@@ -18,6 +18,7 @@ const (
 	valueSize     = 1024
 	counterDigits = 10
 	pageSize      = 500
+	pages         = -2 // as a limit: pageSize, in the quickest way that the client has
 	whole         = -1 // as a limit: one call that returns everything
 	benchTTL      = 10 * time.Minute
 )
@@ -194,12 +195,42 @@ func get(ctx context.Context, r round) (work, error) {
 	}, err
 }
 
-func hotKey(ctx context.Context, r round) (work, error) {
-	keys, _, err := r.stored(ctx, 1)
-	return work{
-		do:    func(ctx context.Context, _, _ int) error { return r.client.increment(ctx, keys[0]) },
-		check: func(kvs []*mvccpb.KeyValue) bool { return len(kvs) == 1 && bytes.Equal(kvs[0].Value, counter(r.ops)) },
-	}, err
+func hotKey(combine bool) workload {
+	return func(ctx context.Context, r round) (work, error) {
+		keys, _, err := r.stored(ctx, 1)
+		return work{
+			do:    func(ctx context.Context, _, _ int) error { return r.client.increment(ctx, keys[0], combine) },
+			check: func(kvs []*mvccpb.KeyValue) bool { return len(kvs) == 1 && bytes.Equal(kvs[0].Value, counter(r.ops)) },
+		}, err
+	}
+}
+
+// Each letter is an equal share of the writes, and names their group.
+const (
+	sixGroups     = "aaaaaaaabbbbbccccdef" // 40, 25, 20, 5, 5 and 5%
+	sixteenGroups = "abcdefghijklmnop"
+)
+
+// spreadOver is update, but each caller has a key in every group. The group is
+// drawn for each write, so a group that is served slowly keeps its share.
+func spreadOver(shares string) workload {
+	return func(ctx context.Context, r round) (work, error) {
+		groups := int(shares[len(shares)-1]-'a') + 1
+		keys := make([]string, groups*r.callers)
+		for i := range keys {
+			keys[i] = fmt.Sprintf("%sgroup-%02d/object-%07d", r.prefix, i/r.callers, i)
+		}
+		revisions, err := r.store(ctx, len(keys), func(i int) string { return keys[i] })
+		return work{
+			do: func(ctx context.Context, caller, _ int) error {
+				i := int(shares[rand.IntN(len(shares))]-'a')*r.callers + caller
+				v, err := r.client.put(ctx, keys[i], r.value, revisions[i])
+				revisions[i] = v.Revision
+				return expect(v.Succeeded, err)
+			},
+			check: r.at(revisions, func() int { return len(keys) + r.ops }),
+		}, err
+	}
 }
 
 // mix is, of each 20 operations: 14 Gets, 4 updates that read first, one create

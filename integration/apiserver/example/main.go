@@ -102,7 +102,8 @@ func run(ctx context.Context, args []string) error {
 func listen(cfg *server.Config, port int) (access api.Config, err error) {
 	serving := options.NewSecureServingOptions().WithLoopback()
 	serving.ServerCert.CertDirectory = ""
-	if serving.Listener, err = net.Listen("tcp", fmt.Sprint("127.0.0.1:", port)); err != nil {
+	serving.Listener, err = net.Listen("tcp", fmt.Sprint("127.0.0.1:", port))
+	if err != nil {
 		return access, err
 	}
 	if err := serving.MaybeDefaultWithSelfSignedCerts("localhost", nil, []net.IP{net.IPv4(127, 0, 0, 1)}); err != nil {

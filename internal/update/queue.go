@@ -1,0 +1,221 @@
+package update
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/read"
+	"github.com/modrev-kv/modrev/internal/rpc"
+)
+
+// A queue that always guessed would send each write the moment that the last was
+// answered, and no other process would ever get in between. So after a run of
+// guesses it reads, and it does so more often for a while after it met a rival.
+const (
+	longestRun, longestContendedRun = 15, 1
+	contentionLasts                 = time.Second
+)
+
+// Updater is safe for concurrent use. A key that nobody is updating costs nothing.
+type Updater struct {
+	getter *read.Getter
+	commit Write
+	closed <-chan struct{}
+
+	mu     sync.Mutex
+	queues map[queueKey]*queue
+}
+
+// New returns an Updater whose waiting callers fail once closed is closed.
+func New(getter *read.Getter, commit Write, closed <-chan struct{}) *Updater {
+	return &Updater{getter: getter, commit: commit, closed: closed, queues: map[queueKey]*queue{}}
+}
+
+// queueKey keeps apart callers whose gRPC metadata differs. It may hold
+// credentials, and one must not be handed what another was allowed to read.
+type queueKey struct{ key, metadata string }
+
+// queue exists while someone has the turn on its key.
+type queue struct {
+	key     queueKey
+	waiting []*caller // in order; guarded by Updater.mu
+	// unanswered is since when the calls for this key have found no etcd, or nil.
+	unanswered atomic.Pointer[time.Time]
+
+	// The rest belongs to whoever has the turn.
+	last         *read.Entry // what the last turn left, or nil
+	run          int         // turns in a row that began with a guess
+	lastConflict time.Time
+}
+
+func (q *queue) calling() {
+	now := time.Now()
+	q.unanswered.CompareAndSwap(nil, &now)
+}
+
+func (q *queue) called(err error) {
+	if !errors.Is(err, fault.ErrUnavailable) && !errors.Is(err, context.DeadlineExceeded) {
+		q.unanswered.Store(nil)
+	}
+}
+
+// caller is a call to Update that had to wait.
+type caller struct {
+	Request
+	ctx  context.Context
+	turn chan struct{} // closed when it has the turn to itself
+
+	// A batch has the caller run its Change through asks and answers. These four
+	// are nil unless it wants to combine.
+	asks    chan *mvccpb.KeyValue
+	answers chan answer
+	outcome chan outcome
+	gone    chan struct{} // closed when it has left
+
+	// Updater.mu guards these.
+	batch   *batch // nil unless it is in one
+	hasTurn bool
+	written bool // its edit is in a write that may have left
+}
+
+// Update implements Store.Update.
+func (u *Updater) Update(ctx context.Context, r Request) (Response, error) {
+	key := queueKey{key: r.Key}
+	if md, ok := metadata.FromOutgoingContext(ctx); ok {
+		key.metadata = fmt.Sprintf("%q", md)
+	}
+	u.mu.Lock()
+	q, busy := u.queues[key]
+	if !busy {
+		q = &queue{key: key}
+		u.queues[key] = q
+		u.mu.Unlock()
+		return u.runAlone(ctx, q, r)
+	}
+	c := &caller{Request: r, ctx: ctx, turn: make(chan struct{})}
+	if r.Combine {
+		c.asks, c.answers = make(chan *mvccpb.KeyValue), make(chan answer, 1)
+		c.outcome, c.gone = make(chan outcome, 1), make(chan struct{})
+	}
+	q.waiting = append(q.waiting, c)
+	u.mu.Unlock()
+	return u.wait(q, c)
+}
+
+// runAlone uses the turn, and passes it on.
+func (u *Updater) runAlone(ctx context.Context, q *queue, r Request) (Response, error) {
+	defer u.pass(q)
+	response, err := u.run(ctx, q, r)
+	response.KV = proto.CloneOf(response.KV)
+	return response, err
+}
+
+// run uses the turn. The response's KV is the queue's.
+func (u *Updater) run(ctx context.Context, q *queue, r Request) (Response, error) {
+	t := turn{Updater: u, queue: q, request: r}
+	longest := longestRun
+	if time.Since(q.lastConflict) < contentionLasts {
+		longest = longestContendedRun
+	}
+	if q.last != nil && q.run < longest {
+		t.current, t.guessed = *q.last, true
+		q.run++
+	} else {
+		q.run = 0
+	}
+	q.last = nil
+	changed, err := t.run(ctx)
+	if err != nil {
+		return Response{}, err
+	}
+	q.last = &t.current
+	return Response{KV: t.current.KV, Changed: changed, Revision: t.current.Revision}, nil
+}
+
+// pass gives the turn to the first who waits, or to a batch that begins with it.
+func (u *Updater) pass(q *queue) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if len(q.waiting) == 0 {
+		delete(u.queues, q.key)
+		return
+	}
+	if b := u.takeBatch(q); b != nil {
+		go b.run()
+		return
+	}
+	next := q.waiting[0]
+	q.waiting[0] = nil
+	q.waiting = q.waiting[1:]
+	next.hasTurn = true
+	close(next.turn)
+}
+
+// wait returns the outcome of c, which is in q.
+func (u *Updater) wait(q *queue, c *caller) (Response, error) {
+	var patience <-chan time.Time
+	if _, hasDeadline := c.ctx.Deadline(); !hasDeadline {
+		patience = time.After(rpc.Patience)
+	}
+	for {
+		select {
+		case <-c.turn:
+			return u.runAlone(c.ctx, q, c.Request)
+		case current := <-c.asks:
+			u.answer(q, c, current)
+		case o := <-c.outcome:
+			return o.response, o.err
+		case <-c.ctx.Done():
+			return u.leave(q, c, c.ctx.Err())
+		case <-u.closed:
+			return u.leave(q, c, fault.ErrClosed)
+		case <-patience:
+			// Behind callers who are merely slow, it waits for as long as they take.
+			var outage time.Duration
+			if since := q.unanswered.Load(); since != nil {
+				outage = time.Since(*since)
+			}
+			if outage >= rpc.Patience {
+				return u.leave(q, c, fault.Unavailable("gave up after "+rpc.Patience.String()+" behind an update that gets no answer"))
+			}
+			patience = time.After(rpc.Patience - outage)
+		}
+	}
+}
+
+// leave takes c out of q, or out of its batch, and returns what to tell it.
+func (u *Updater) leave(q *queue, c *caller, cause error) (Response, error) {
+	u.mu.Lock()
+	q.waiting = slices.DeleteFunc(q.waiting, func(other *caller) bool { return other == c })
+	if c.Combine {
+		close(c.gone)
+	}
+	if c.batch != nil {
+		c.batch.memberLeft()
+	}
+	hasTurn, written := c.hasTurn, c.written
+	u.mu.Unlock()
+
+	if hasTurn {
+		u.pass(q)
+	}
+	select {
+	case o := <-c.outcome:
+		return o.response, o.err
+	default:
+	}
+	if written {
+		return Response{}, fault.Unknown(cause)
+	}
+	return Response{}, cause
+}

@@ -1,0 +1,166 @@
+// Package update reads a key, changes it and writes it back, for any number of
+// callers at once.
+//
+// Left to race, n callers would spend about n transactions on each update. So
+// the callers in one process take turns on a key, and each is handed what the
+// last one wrote, which saves its read too. That value is only a guess, but a
+// write that compares its revision is safe all the same. Anything else that was
+// concluded from a guess stands only once a read has confirmed it.
+//
+// A lock in etcd would extend the turns to all processes, but would cost two more
+// writes each, and stall everyone when its holder dies. Between processes the
+// race therefore remains, and a busy one lets the others in by reading now and then.
+package update
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/read"
+	"github.com/modrev-kv/modrev/internal/rpc"
+	"github.com/modrev-kv/modrev/txn"
+)
+
+// Edit is store.Edit.
+type Edit struct {
+	Value    []byte
+	Delete   bool
+	ClearTTL bool
+	TTL      time.Duration
+}
+
+func (e *Edit) check() error {
+	switch {
+	case e.Delete && (e.TTL != 0 || e.ClearTTL), e.ClearTTL && e.TTL != 0:
+		return fault.Invalid("an Edit has at most one of Delete, ClearTTL and TTL")
+	case e.Delete && len(e.Value) > 0:
+		return fault.Invalid("an Edit that deletes has a value")
+	case e.TTL != 0:
+		return rpc.CheckTTL(e.TTL)
+	default:
+		return nil
+	}
+}
+
+// keptLease returns the lease that e leaves on old. It is none if e has a TTL.
+func (e *Edit) keptLease(old *mvccpb.KeyValue) clientv3.LeaseID {
+	if e.Delete || e.ClearTTL || e.TTL != 0 {
+		return clientv3.NoLease
+	}
+	return clientv3.LeaseID(old.GetLease())
+}
+
+// applied returns key as it is after e was applied to old at revision.
+func (e *Edit) applied(key string, old *mvccpb.KeyValue, lease clientv3.LeaseID, revision int64) *mvccpb.KeyValue {
+	if e.Delete {
+		return nil
+	}
+	return &mvccpb.KeyValue{
+		Key: []byte(key), Value: bytes.Clone(e.Value), Lease: int64(lease), Version: old.GetVersion() + 1,
+		CreateRevision: cmp.Or(old.GetCreateRevision(), revision), ModRevision: revision,
+	}
+}
+
+// Change gets a copy of the key, or nil, and returns what to write, or nil.
+type Change func(current *mvccpb.KeyValue) (*Edit, error)
+
+// Request is one caller's update.
+type Request struct {
+	Key     string
+	Change  Change
+	Guards  []txn.Guard
+	Combine bool
+}
+
+// Response is store.UpdateResponse.
+type Response struct {
+	KV       *mvccpb.KeyValue
+	Changed  bool
+	Revision int64
+}
+
+// Write commits w with GetOnFailure, on a pooled lease if ttl is set, and
+// returns the lease that it used.
+type Write func(ctx context.Context, w txn.Write, ttl time.Duration, guards []txn.Guard) (txn.Result, clientv3.LeaseID, error)
+
+// turn is one use of a key's turn.
+type turn struct {
+	*Updater
+	queue   *queue
+	request Request
+	current read.Entry // never handed out
+	guessed bool       // current predates the call
+}
+
+// run leaves in current the key as the update left it.
+func (t *turn) run(ctx context.Context) (changed bool, _ error) {
+	if !t.guessed {
+		if err := t.read(ctx); err != nil {
+			return false, err
+		}
+	}
+	for {
+		before := t.current.KV
+		edit, verdict := t.request.Change(proto.CloneOf(before))
+		if verdict == nil && edit != nil {
+			succeeded, err := t.write(ctx, edit)
+			switch {
+			case succeeded:
+				return before != nil || !edit.Delete, nil
+			case err == nil:
+				continue // with the winner in hand, and at once: a pause would favour the rival
+			case errors.Is(err, fault.ErrOutcomeUnknown), errors.Is(err, fault.ErrUnavailable):
+				return false, err
+			}
+			verdict = err
+		}
+		if !t.guessed {
+			return false, verdict
+		}
+		if err := t.read(ctx); err != nil {
+			return false, err
+		}
+		if t.current.KV.GetModRevision() == before.GetModRevision() {
+			return false, verdict
+		}
+	}
+}
+
+func (t *turn) read(ctx context.Context) (err error) {
+	t.queue.calling()
+	t.current, err = t.getter.Get(ctx, t.request.Key, 0)
+	t.queue.called(err)
+	t.guessed = false
+	return err
+}
+
+// write leaves in current what it wrote, or else the winner.
+func (t *turn) write(ctx context.Context, edit *Edit) (succeeded bool, _ error) {
+	if err := edit.check(); err != nil {
+		return false, err
+	}
+	key, old := t.request.Key, t.current.KV
+	w := txn.Write{Key: key, Value: edit.Value, Delete: edit.Delete, ExpectedRevision: old.GetModRevision(), LeaseID: edit.keptLease(old)}
+	t.queue.calling()
+	result, lease, err := t.commit(ctx, w, edit.TTL, t.request.Guards)
+	t.queue.called(err)
+	if err != nil {
+		return false, err
+	}
+	t.guessed = false
+	if result.Succeeded {
+		t.current = read.Entry{KV: edit.applied(key, old, lease, result.Revision), Revision: result.Revision}
+	} else {
+		t.current = read.Entry{KV: result.Current[0], Revision: result.Revision}
+		t.queue.lastConflict = time.Now()
+	}
+	return result.Succeeded, nil
+}

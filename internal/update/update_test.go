@@ -1,0 +1,248 @@
+package update
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/read"
+	"github.com/modrev-kv/modrev/internal/testkit/model"
+	"github.com/modrev-kv/modrev/txn"
+)
+
+// newUpdater takes the number of seconds in a TTL for the ID of its lease.
+func newUpdater(conn model.Conn, cfg txn.Config) (*Updater, *txn.Committer) {
+	c := txn.NewCommitter(conn, cfg)
+	return New(read.NewGetter(conn, nil, false), func(ctx context.Context, w txn.Write, ttl time.Duration, guards []txn.Guard) (txn.Result, clientv3.LeaseID, error) {
+		if ttl != 0 {
+			w.LeaseID = clientv3.LeaseID(ttl.Seconds())
+		}
+		result, err := c.Commit(ctx, txn.Request{Writes: []txn.Write{w}, Guards: guards, GetOnFailure: true})
+		return result, w.LeaseID, err
+	}, nil), c
+}
+
+func appending(letter string) Change {
+	return func(current *mvccpb.KeyValue) (*Edit, error) {
+		return &Edit{Value: append(current.GetValue(), letter...)}, nil
+	}
+}
+
+// line makes calls queue in order behind one that has the turn and writes nothing.
+type line struct {
+	*Updater
+	open     chan struct{}
+	outcomes []chan outcome
+}
+
+func newLine(ctx context.Context, u *Updater) *line {
+	l := &line{Updater: u, open: make(chan struct{})}
+	entered := make(chan struct{})
+	go func() {
+		_, _ = u.Update(ctx, Request{Key: "k", Change: func(*mvccpb.KeyValue) (*Edit, error) {
+			close(entered)
+			<-l.open
+			return nil, nil
+		}})
+	}()
+	<-entered
+	return l
+}
+
+var errPanicked = errors.New("panicked")
+
+func (l *line) add(ctx context.Context, r Request) {
+	done := make(chan outcome, 1)
+	l.outcomes = append(l.outcomes, done)
+	r.Key = "k"
+	go func() {
+		o := outcome{err: errPanicked}
+		defer func() {
+			_ = recover()
+			done <- o
+		}()
+		o.response, o.err = l.Update(ctx, r)
+	}()
+	synctest.Wait()
+}
+
+func (l *line) combine(ctx context.Context, changes ...Change) {
+	for _, change := range changes {
+		l.add(ctx, Request{Change: change, Combine: true})
+	}
+}
+
+func (l *line) run() (all []outcome) {
+	close(l.open)
+	for _, done := range l.outcomes {
+		all = append(all, <-done)
+	}
+	synctest.Wait()
+	return all
+}
+
+// inLine runs test on a model without faults, and checks that no queue is left.
+func inLine(t *testing.T, test func(ctx context.Context, etcd *model.Etcd, l *line)) {
+	synctest.Test(t, func(t *testing.T) {
+		run := model.NewRun(0, nil)
+		u, _ := newUpdater(run.Serve, txn.Config{})
+		test(t.Context(), run.Etcd, newLine(t.Context(), u))
+		assert.Empty(t, u.queues)
+	})
+}
+
+func TestCombinedCallersGetTheirOwnValuesAndOneRevision(t *testing.T) {
+	inLine(t, func(ctx context.Context, etcd *model.Etcd, l *line) {
+		look := func(*mvccpb.KeyValue) (*Edit, error) { return nil, nil }
+		l.combine(ctx, look, appending("a"), look, appending("b"))
+		got := l.run()
+		assert.Equal(t, outcome{response: Response{Revision: 1}}, got[0])
+		for i, want := range []string{"a", "a", "ab"} {
+			r := got[i+1].response
+			assert.True(t, proto.Equal(&mvccpb.KeyValue{Key: []byte("k"), Value: []byte(want), CreateRevision: 2, ModRevision: 2, Version: 1}, r.KV), r.KV)
+			assert.Equal(t, Response{KV: r.KV, Changed: i != 1, Revision: 2}, r)
+		}
+		assert.True(t, proto.Equal(etcd.Get("k"), got[3].response.KV))
+	})
+}
+
+func TestChangeThatFailsPanicsOrIsCancelledIsLeftOut(t *testing.T) {
+	inLine(t, func(ctx context.Context, etcd *model.Etcd, l *line) {
+		refusal := errors.New("no")
+		doomed, cancel := context.WithCancel(ctx)
+		l.combine(ctx, appending("a"),
+			func(*mvccpb.KeyValue) (*Edit, error) { return &Edit{Value: []byte("x")}, refusal },
+			func(*mvccpb.KeyValue) (*Edit, error) { panic("in change") },
+			func(*mvccpb.KeyValue) (*Edit, error) { return &Edit{TTL: -1}, nil })
+		l.combine(doomed, appending("x"))
+		l.combine(ctx, func(current *mvccpb.KeyValue) (*Edit, error) {
+			cancel() // after this has been given what the cancelled one computed
+			return appending("b")(current)
+		})
+		got := l.run()
+		for i, want := range []error{nil, refusal, errPanicked, fault.ErrInvalid, context.Canceled, nil} {
+			require.ErrorIs(t, got[i].err, want, i)
+			require.NotErrorIs(t, got[i].err, fault.ErrOutcomeUnknown)
+		}
+		assert.Equal(t, "ab", string(got[5].response.KV.Value))
+		assert.Equal(t, "ab", string(etcd.Get("k").Value))
+	})
+}
+
+func TestOnlyLikeCallersAreCombined(t *testing.T) {
+	inLine(t, func(ctx context.Context, etcd *model.Etcd, l *line) {
+		_, err := etcd.Apply(&pb.LeaseGrantRequest{ID: 60})
+		require.NoError(t, err)
+		leased := func(current *mvccpb.KeyValue) (*Edit, error) {
+			return &Edit{Value: append(current.Value, 't'), TTL: time.Minute}, nil
+		}
+		l.combine(ctx, appending("a"), appending("b"), leased, leased)
+		l.add(ctx, Request{Change: appending("g"), Combine: true, Guards: []txn.Guard{{Key: "g"}}})
+		l.add(ctx, Request{Change: appending("p")})
+		var got []string
+		for _, o := range l.run() {
+			got = append(got, fmt.Sprintf("%s@%d/%d", o.response.KV.Value, o.response.Revision, o.response.KV.Lease))
+		}
+		assert.Equal(t, []string{"a@2/0", "ab@2/0", "abt@3/60", "abtt@3/60", "abttg@4/60", "abttgp@5/60"}, got)
+	})
+}
+
+func TestCombinedDeleteDropsTheLease(t *testing.T) {
+	inLine(t, func(ctx context.Context, etcd *model.Etcd, l *line) {
+		_, _ = etcd.Apply(&pb.LeaseGrantRequest{ID: 60})
+		_, _ = etcd.Apply(&pb.PutRequest{Key: []byte("k"), Value: []byte("old"), Lease: 60})
+		l.combine(ctx, appending("a"), func(*mvccpb.KeyValue) (*Edit, error) { return &Edit{Delete: true}, nil }, appending("b"))
+		got := l.run()
+		assert.Equal(t, "olda", string(got[0].response.KV.Value), "the guess was stale, so all ran again")
+		assert.Nil(t, got[1].response.KV)
+		assert.Equal(t, "b", string(etcd.Get("k").Value))
+		assert.Zero(t, etcd.Get("k").Lease)
+	})
+}
+
+func TestCallerWithOtherCredentialsReadsForItself(t *testing.T) {
+	inLine(t, func(ctx context.Context, _ *model.Etcd, l *line) {
+		other := metadata.AppendToOutgoingContext(ctx, "token", "other")
+		response, err := l.Update(other, Request{Key: "k", Change: appending("a"), Combine: true})
+		require.NoError(t, err, "it is in no queue with the one that has the turn")
+		assert.True(t, response.Changed)
+		l.run()
+	})
+}
+
+func TestWaiterWithoutADeadlineGivesUpOnlyInAnOutage(t *testing.T) {
+	inLine(t, func(ctx context.Context, _ *model.Etcd, l *line) {
+		l.add(ctx, Request{Change: appending("a")})
+		time.Sleep(10 * time.Minute)
+		require.NoError(t, l.run()[0].err)
+	})
+	synctest.Test(t, func(t *testing.T) {
+		u, _ := newUpdater(func(context.Context, proto.Message) (proto.Message, error) { return nil, fault.Unavailable("down") }, txn.Config{})
+		patient, cancel := context.WithTimeout(t.Context(), 10*time.Minute)
+		defer cancel()
+		go func() { _, _ = u.Update(patient, Request{Key: "k", Change: appending("a")}) }()
+		synctest.Wait()
+		began := time.Now()
+		_, err := u.Update(t.Context(), Request{Key: "k", Change: appending("b")})
+		require.ErrorIs(t, err, fault.ErrUnavailable)
+		assert.Equal(t, 30*time.Second, time.Since(began))
+	})
+}
+
+func TestNoSequenceOfFaultsMisleadsACombinedCaller(t *testing.T) {
+	faults := 3 // package txn goes deeper, and each run here has four callers
+	if testing.Short() {
+		faults = 2
+	}
+	for _, cfg := range []txn.Config{{}, {ReceiptPrefix: "/receipts/"}} {
+		t.Run(fmt.Sprintf("receipts=%v", cfg.ReceiptPrefix != ""), func(t *testing.T) {
+			t.Parallel()
+			synctest.Test(t, func(t *testing.T) {
+				t.Log(model.Explore(faults, func(run *model.Run) bool { return simulate(t, run, cfg) }), "sequences")
+			})
+		})
+	}
+}
+
+func simulate(t *testing.T, run *model.Run, cfg txn.Config) bool {
+	u, committer := newUpdater(run.Serve, cfg)
+	defer committer.Close()
+	_, err := u.Update(t.Context(), Request{Key: "k", Change: appending("0")})
+	require.NoError(t, err)
+	l := newLine(t.Context(), u)
+	// Cancelled strikes only the first, since the others keep the write going.
+	l.combine(run.Strike(t.Context(), "k", "k"), appending("x"))
+	l.combine(t.Context(), appending("y"), appending("z"))
+	got := l.run()
+	for _, applied := range run.End() {
+		for i, o := range got {
+			var right bool
+			switch {
+			case len(applied) > 1:
+			case o.err == nil:
+				right = len(applied) == 1 && applied[0] == o.response.Revision && strings.HasSuffix(string(o.response.KV.Value), "xyz"[i:i+1])
+			default:
+				// A caller that was cancelled may have been left out of a later write.
+				right = errors.Is(o.err, fault.ErrOutcomeUnknown) || len(applied) == 0 ||
+					i == 0 && run.Met(model.Cancelled) && !strings.Contains(string(run.Get("k").GetValue()), "x")
+			}
+			if !right {
+				return assert.Fail(t, "wrong verdict", "after %q, applied at %v, caller %d got %+v", run.Steps, applied, i, o)
+			}
+		}
+	}
+	return assert.Equal(t, got[1].err, got[2].err, "after %q they share one outcome", run.Steps)
+}

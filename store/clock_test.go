@@ -1,0 +1,138 @@
+package store_test
+
+import (
+	"context"
+	"net"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/test/bufconn"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/modrev-kv/modrev/internal/testkit/model"
+	"github.com/modrev-kv/modrev/store"
+)
+
+// These tests are about the Store's own timers. They run a real Store, with real
+// gRPC, on a fake clock, against the model.
+
+type server struct {
+	pb.UnimplementedKVServer
+	pb.UnimplementedClusterServer
+	etcd       *model.Etcd
+	grpc       *grpc.Server
+	dialTakes  time.Duration
+	overloaded atomic.Bool
+
+	probes, attempts atomic.Int64
+}
+
+func (s *server) MemberList(context.Context, *pb.MemberListRequest) (*pb.MemberListResponse, error) {
+	s.probes.Add(1)
+	return &pb.MemberListResponse{Header: &pb.ResponseHeader{ClusterId: 1, MemberId: 1}}, nil
+}
+
+func (s *server) Range(_ context.Context, r *pb.RangeRequest) (*pb.RangeResponse, error) {
+	return serve[*pb.RangeResponse](s, r)
+}
+
+func (s *server) Txn(_ context.Context, r *pb.TxnRequest) (*pb.TxnResponse, error) {
+	return serve[*pb.TxnResponse](s, r)
+}
+
+func serve[R proto.Message](s *server, request proto.Message) (reply R, _ error) {
+	s.attempts.Add(1)
+	if s.overloaded.Load() {
+		return reply, rpctypes.ErrGRPCRequestTooManyRequests
+	}
+	answer, err := s.etcd.Apply(request)
+	reply, _ = answer.(R)
+	return reply, err
+}
+
+func (s *server) run(t *testing.T, test func(*testing.T, *store.Store)) {
+	synctest.Test(t, func(t *testing.T) {
+		listener := bufconn.Listen(1 << 16)
+		s.etcd, s.grpc = model.New(), grpc.NewServer()
+		pb.RegisterKVServer(s.grpc, s)
+		pb.RegisterClusterServer(s.grpc, s)
+		go func() { _ = s.grpc.Serve(listener) }()
+		defer s.grpc.Stop()
+		dial := func(ctx context.Context, _ string) (net.Conn, error) {
+			select {
+			case <-time.After(s.dialTakes):
+				return listener.DialContext(ctx)
+			case <-ctx.Done():
+				return nil, syscall.ETIMEDOUT
+			}
+		}
+		opened, err := store.Open(t.Context(), clientv3.Config{
+			Endpoints: []string{"etcd:2379"}, DialTimeout: time.Minute, DialOptions: []grpc.DialOption{grpc.WithContextDialer(dial)},
+		})
+		require.NoError(t, err)
+		defer opened.Close()
+		test(t, opened)
+	})
+}
+
+func create(ctx context.Context, s *store.Store) error {
+	_, err := s.OptimisticPut(ctx, "k", nil, 0, store.PutOptions{})
+	return err
+}
+
+func TestIdleStoreProbesOnceASecond(t *testing.T) {
+	etcd := &server{}
+	etcd.run(t, func(t *testing.T, s *store.Store) {
+		time.Sleep(10 * time.Minute)
+		assert.InDelta(t, 600, etcd.probes.Load(), 5)
+		require.NoError(t, create(t.Context(), s))
+	})
+}
+
+func TestDialTimeoutGovernsConnecting(t *testing.T) {
+	for _, takes := range []time.Duration{8 * time.Second, 45 * time.Second} {
+		(&server{dialTakes: takes}).run(t, func(t *testing.T, s *store.Store) { require.NoError(t, create(t.Context(), s)) })
+	}
+}
+
+func TestOverloadGetsBackoff(t *testing.T) {
+	etcd := &server{}
+	etcd.run(t, func(t *testing.T, s *store.Store) {
+		etcd.overloaded.Store(true)
+		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+		defer cancel()
+		err := create(ctx, s)
+		require.ErrorIs(t, err, rpctypes.ErrTooManyRequests)
+		require.NotErrorIs(t, err, store.ErrOutcomeUnknown)
+		assert.LessOrEqual(t, etcd.attempts.Load(), int64(11))
+	})
+}
+
+func TestCallsWithoutADeadlineGiveUpOnADeadCluster(t *testing.T) {
+	etcd := &server{}
+	etcd.run(t, func(t *testing.T, s *store.Store) {
+		etcd.grpc.Stop()
+		began := time.Now()
+		var calls sync.WaitGroup
+		for range 4 {
+			calls.Go(func() { assert.ErrorIs(t, create(t.Context(), s), store.ErrUnavailable) })
+			calls.Go(func() {
+				_, err := s.Update(t.Context(), "k", func(*mvccpb.KeyValue) (*store.Edit, error) { return nil, nil }, store.UpdateOptions{})
+				assert.ErrorIs(t, err, store.ErrUnavailable)
+			})
+		}
+		calls.Wait()
+		assert.InDelta(t, 30, time.Since(began).Seconds(), 1, "callers that queue must not each take their own 30 s")
+	})
+}
