@@ -39,6 +39,7 @@ func TestNewClusterAtAnOldAddressIsFollowed(t *testing.T) {
 }
 
 func TestQuickerStrangerGetsNoWrite(t *testing.T) {
+	t.Parallel()
 	for name, opt := range map[string]etcdtest.Option{"plain": {}, "auth": etcdtest.WithAuth()} {
 		t.Run(name, func(t *testing.T) {
 			c, direct := start(t, opt)
@@ -107,6 +108,7 @@ func relay(listener net.Listener, m *etcdtest.Member) {
 
 // It replaces the process's resolver, so it does not run in parallel.
 func TestNameWithSeveralAddressesIsThoseMembers(t *testing.T) {
+	alone(t)
 	addresses := []netip.Addr{netip.MustParseAddr("127.0.0.2"), netip.MustParseAddr("127.0.0.3"), netip.MustParseAddr("127.0.0.4")}
 	var moved atomic.Bool
 	resolveTo(t, func() []netip.Addr {

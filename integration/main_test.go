@@ -41,7 +41,7 @@ func bulk(n int) int {
 // large skips, with -short, a test that is about a size and cannot be made smaller.
 func large(t *testing.T) {
 	if testing.Short() {
-		t.Skip("it moves too much data for the race detector")
+		t.Skip("it is too much work for the race detector")
 	}
 }
 

@@ -198,6 +198,7 @@ func TestSmallGetDoesNotWaitBehindLargeOnes(t *testing.T) {
 }
 
 func TestCallsAvoidALeaderThatIsFarAway(t *testing.T) {
+	alone(t)
 	c, _ := startThree(t)
 	var streak atomic.Int64
 	s := open(t, intercept(c.Config(), func(method, target string, call func() error) error {
@@ -265,6 +266,7 @@ func TestFarAwayManyRequestsAreInFlight(t *testing.T) {
 }
 
 func TestStreamLimitStarvesNoCall(t *testing.T) {
+	t.Parallel()
 	for name, opt := range map[string]etcdtest.Option{"plain": {}, "TLS": etcdtest.WithTLS()} {
 		t.Run(name, func(t *testing.T) {
 			_, s := start(t, opt, etcdtest.WithFlags("--max-concurrent-streams=8"))

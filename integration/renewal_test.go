@@ -72,6 +72,7 @@ func outlive(t *testing.T, hold *lease.Hold) {
 }
 
 func TestHoldStandsOnASlowLinkAndBehindAProxy(t *testing.T) {
+	t.Parallel()
 	t.Run("slow", func(t *testing.T) {
 		c, s := start(t)
 		hold := acquire(t, s, "a", 5*time.Second)
@@ -85,6 +86,7 @@ func TestHoldStandsOnASlowLinkAndBehindAProxy(t *testing.T) {
 }
 
 func TestHoldsOutlastAFrozenLeader(t *testing.T) {
+	alone(t)
 	c, s := startThree(t)
 	var holds []*lease.Hold
 	for i := range 12 { // so that some are about to renew
@@ -118,8 +120,9 @@ func TestReleaseUnderAnEndedContext(t *testing.T) {
 }
 
 func TestCrowdOfWaitersCostsLittleForEachHandover(t *testing.T) {
-	c := etcdtest.New(t)
-	stores := []*store.Store{open(t, c.Config()), open(t, c.Config()), open(t, c.Config())}
+	large(t)
+	c, s := start(t)
+	stores := []*store.Store{s, open(t, c.Config()), open(t, c.Config())}
 	before := raftIndex(t, c)
 	var holders atomic.Int64
 	concurrently(100, func(i int) {

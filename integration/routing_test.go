@@ -74,7 +74,16 @@ func reads(s *store.Store) func(context.Context, int) error {
 	}
 }
 
+// alone keeps a test with tight deadlines out of the run with shared revisions,
+// which do not bear on it.
+func alone(t *testing.T) {
+	if *shared {
+		t.Skip("it makes no concurrent writes")
+	}
+}
+
 func TestFrozenFollowerFailsNoReadAndIsReadmitted(t *testing.T) {
+	alone(t)
 	c, s := startThree(t)
 	fill(t, c, numbered("k", 300), 1) // enough for a List to stream
 	c.Members()[1].Freeze()
@@ -85,6 +94,7 @@ func TestFrozenFollowerFailsNoReadAndIsReadmitted(t *testing.T) {
 }
 
 func TestReadsLeaveAFrozenLinkOrAnIsolatedMember(t *testing.T) {
+	alone(t)
 	c, s := startThree(t)
 	c.Members()[0].Link().Freeze()
 	c.Members()[1].Isolate()
@@ -103,6 +113,7 @@ func TestNothingFailsFiveSecondsAfterTheLeaderFroze(t *testing.T) {
 }
 
 func TestWriteToADeadLeaderIsNotWaitedOut(t *testing.T) {
+	alone(t)
 	c, _ := startThree(t)
 	cfg := c.Config()
 	cfg.Endpoints = cfg.Endpoints[1:] // so that it is forwarded

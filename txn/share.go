@@ -79,19 +79,18 @@ func (s *sharer) commit(ctx context.Context, e *encoding, groups []string) (repl
 func (s *sharer) plan() func(child) batch.Placement {
 	maxOps, maxBytes := s.ops.Get(batch.DefaultOps), s.bytes.Get(maxSharedBytes)
 	var total batchSize
-	claimed, taken := claims{}, map[string]bool{}
+	var groups []string // that are in the batch
+	inBatch := func(group string) bool { return slices.Contains(groups, group) }
+	claimed := claims{}
 	return func(c child) batch.Placement {
 		grown := total.plus(c)
-		if grown.ops() > maxOps || grown.bytes > maxBytes || slices.ContainsFunc(c.groups, func(g string) bool { return taken[g] }) {
+		if grown.ops() > maxOps || grown.bytes > maxBytes || slices.ContainsFunc(c.groups, inBatch) {
 			return batch.NextBatch
 		}
 		if !claimed.admit(c.TxnRequest) {
 			return batch.Alone // waiting would let a hot key through one write at a time
 		}
-		total = grown
-		for _, group := range c.groups {
-			taken[group] = true
-		}
+		total, groups = grown, append(groups, c.groups...)
 		return batch.InBatch
 	}
 }

@@ -203,7 +203,7 @@ func TestWaiterWithoutADeadlineGivesUpOnlyInAnOutage(t *testing.T) {
 }
 
 func TestNoSequenceOfFaultsMisleadsACombinedCaller(t *testing.T) {
-	faults := 3 // package txn goes deeper, and each run here has four callers
+	faults := 4
 	if testing.Short() {
 		faults = 2
 	}

@@ -143,8 +143,13 @@ func (r *Run) Serve(ctx context.Context, request proto.Message) (proto.Message, 
 
 func (r *Run) nextStep() Step {
 	options := []Step{Passes}
-	for range r.late {
-		options = append(options, Delivered)
+	var deliverable []int // one that would change nothing now may as well come later
+	for i, request := range r.late {
+		trial := r.Clone()
+		_, _ = trial.Apply(request)
+		if trial.changed {
+			options, deliverable = append(options, Delivered), append(deliverable, i)
+		}
 	}
 	harmless := len(options)
 	if r.faultsLeft > 0 {
@@ -155,7 +160,8 @@ func (r *Run) nextStep() Step {
 	case i >= harmless:
 		r.faultsLeft--
 	case options[i] == Delivered:
-		r.late[0], r.late[i-1] = r.late[i-1], r.late[0] // any may be next
+		next := deliverable[i-1]
+		r.late[0], r.late[next] = r.late[next], r.late[0]
 	}
 	r.Steps = append(r.Steps, options[i])
 	return options[i]
