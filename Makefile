@@ -22,8 +22,8 @@ demo: ## a storage layer's day, on embedded etcd
 quick: ## the tests beside the library's packages, in seconds
 	go test -short ./internal/... ./txn ./lease ./store/...
 
-# The race detector makes etcd several times slower, so it gets the short sizes.
-# The full ones run without it, and with shared revisions. Most integration tests
+# The race detector makes etcd several times slower, so it gets the short tests.
+# Then all of them run without it, and with shared revisions. Most integration tests
 # wait for etcd's timers, so many run at once, but beside nothing else.
 test: ## all tests, with the race detector
 	go test $(RACE) -short $$(go list ./... | grep -v '/integration$$')

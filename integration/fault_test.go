@@ -352,6 +352,7 @@ func checkUpdatesUnderFaults(t *testing.T, seed uint64, receipts bool, opt store
 }
 
 func TestFaultsNeverLetADeposedHolderWrite(t *testing.T) {
+	slow(t)
 	t.Parallel()
 	rounds(t, func(t *testing.T, seed uint64) {
 		c, s := startThree(t)

@@ -72,7 +72,7 @@ func (*traffic) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Conte
 func (*traffic) HandleConn(context.Context, stats.ConnStats)                       {}
 
 func TestSmallEventsNeverComeInFragments(t *testing.T) {
-	large(t)
+	slow(t)
 	c, _ := start(t)
 	seen, cfg := countTraffic(c.Config())
 	s, keys := open(t, cfg), numbered("/k/", 20_000)

@@ -108,7 +108,7 @@ func relay(listener net.Listener, m *etcdtest.Member) {
 
 // It replaces the process's resolver, so it does not run in parallel.
 func TestNameWithSeveralAddressesIsThoseMembers(t *testing.T) {
-	alone(t)
+	slow(t)
 	addresses := []netip.Addr{netip.MustParseAddr("127.0.0.2"), netip.MustParseAddr("127.0.0.3"), netip.MustParseAddr("127.0.0.4")}
 	var moved atomic.Bool
 	resolveTo(t, func() []netip.Addr {

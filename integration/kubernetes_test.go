@@ -77,6 +77,7 @@ func describe[T any](response T, err error) (string, error) {
 }
 
 func TestKubernetesMatchesEtcdsClient(t *testing.T) {
+	slow(t)
 	_, s := start(t)
 	ours := kubernetesClient(t, s)
 	peer, err := kubernetes.New(etcdtest.New(t).Config())
@@ -88,7 +89,7 @@ func TestKubernetesMatchesEtcdsClient(t *testing.T) {
 	}
 
 	random, errorsSeen := rand.New(rand.NewPCG(3, 3)), map[error]bool{}
-	for i := range bulk(3000) {
+	for i := range 3000 {
 		call := randomCall(t.Context(), random, peer, lease)
 		want, wantErr := call(peer)
 		got, gotErr := call(ours)

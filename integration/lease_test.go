@@ -195,7 +195,7 @@ func TestHoldEndsBeforeARivalAcquires(t *testing.T) {
 }
 
 func TestRenewalMovesOffAFrozenLink(t *testing.T) {
-	alone(t)
+	slow(t)
 	c := etcdtest.New(t, etcdtest.WithMembers(3))
 	s := open(t, c.Config())
 	const d = 4 * time.Second

@@ -62,7 +62,7 @@ func TestListCountAndWatchAgreeOnAPrefix(t *testing.T) {
 }
 
 func TestPagingReturnsExactlyTheSnapshot(t *testing.T) {
-	large(t)
+	slow(t)
 	c, s := start(t)
 	random := rand.New(rand.NewPCG(1, 1))
 	// Enough keys for look-aheads: one huge namespace among tiny ones.
@@ -101,7 +101,7 @@ func TestPagingReturnsExactlyTheSnapshot(t *testing.T) {
 }
 
 func TestPagingWorkGrowsLinearly(t *testing.T) {
-	large(t)
+	slow(t)
 	c, _ := start(t)
 	keys := slices.Concat(numbered("/p/a/", 3), numbered("/p/huge/", 20_000), numbered("/p/z/", 3))
 	fill(t, c, keys, 1)
@@ -211,7 +211,7 @@ func TestBadTokensAreRefused(t *testing.T) {
 }
 
 func TestRequestsShrinkUnderALowReceiveLimit(t *testing.T) {
-	large(t)
+	slow(t)
 	c, _ := start(t)
 	tiny, large := numbered("/p/a", 1000), numbered("/p/b", 40)
 	fill(t, c, tiny, 1)
@@ -230,7 +230,7 @@ func TestRequestsShrinkUnderALowReceiveLimit(t *testing.T) {
 }
 
 func TestLargeListsComeInBoundedPieces(t *testing.T) {
-	large(t)
+	slow(t)
 	c, s := start(t)
 	keys := numbered("/p/", 120)
 	fill(t, c, keys, 256<<10)
@@ -267,8 +267,8 @@ func TestPagesSurviveABrokenConnection(t *testing.T) {
 
 func TestLimitedPagesOfALongListComeFromFewRequests(t *testing.T) {
 	c, _ := start(t)
-	keys := numbered("/p/", 5000)
-	fill(t, c, keys, 1)
+	keys := numbered("/p/", 4000)
+	fill(t, c, keys, 2000)
 	spy, cfg := spyOn(c.Config())
 	s := open(t, cfg)
 	left := keys
@@ -280,7 +280,7 @@ func TestLimitedPagesOfALongListComeFromFewRequests(t *testing.T) {
 		left, tokens = left[len(page.Kvs):], append(tokens, page.Continue)
 	}
 	assert.Empty(t, left)
-	assert.Less(t, spy.count("Range"), 8)
+	assert.Less(t, spy.count("Range"), len(tokens)/2)
 	resumed, err := s.List(t.Context(), "/p/", store.ListOptions{Limit: 1, Continue: tokens[10]})
 	require.NoError(t, err)
 	assert.Equal(t, keys[770:771], keysOf(resumed.Kvs))

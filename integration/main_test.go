@@ -25,7 +25,13 @@ import (
 
 var shared = flag.Bool("shared", false, "open every Store WithSharedRevisions")
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	// clientv3 can deadlock in these when it is closed just after a watch was
+	// refused, as the client inside a grpc-proxy sometimes is.
+	const stream = "go.etcd.io/etcd/client/v3.(*watchGRPCStream)."
+	goleak.VerifyTestMain(m,
+		goleak.IgnoreAnyFunction(stream+"close"), goleak.IgnoreAnyFunction(stream+"run.func1"), goleak.IgnoreAnyFunction(stream+"serveSubstream.func1"))
+}
 
 // patience bounds a wait for something that must happen.
 const patience = time.Minute
@@ -38,10 +44,11 @@ func bulk(n int) int {
 	return n
 }
 
-// large skips, with -short, a test that is about a size and cannot be made smaller.
-func large(t *testing.T) {
+// slow skips a test with -short: one that is about a size, or about a deadline
+// that etcd would miss under the race detector.
+func slow(t *testing.T) {
 	if testing.Short() {
-		t.Skip("it is too much work for the race detector")
+		t.Skip("it runs without -short")
 	}
 }
 

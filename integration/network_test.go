@@ -87,6 +87,7 @@ func createUntil(ctx context.Context, s *store.Store) error {
 }
 
 func TestStallOfAllLinksFailsNoWrite(t *testing.T) {
+	slow(t)
 	t.Parallel()
 	c, s := startThree(t)
 	ctx, stop := context.WithCancel(t.Context())
@@ -113,6 +114,7 @@ func TestStoppedProcessFailsNoWrite(t *testing.T) {
 		require.NoError(t, createUntil(ctx, s))
 		return
 	}
+	slow(t)
 	t.Parallel()
 	c, s := startThree(t)
 	eachLink(c, func(l *etcdtest.Link) { l.SetLatency(100 * time.Millisecond) }) // so that writes are in flight
@@ -134,6 +136,7 @@ func TestStoppedProcessFailsNoWrite(t *testing.T) {
 }
 
 func TestTransferOnAThinLinkIsMadeOnce(t *testing.T) {
+	slow(t)
 	t.Parallel()
 	for name, transfer := range map[string]func(context.Context, *store.Store) error{
 		"get": func(ctx context.Context, s *store.Store) error { return getting(s, "large")(ctx) },
@@ -158,7 +161,7 @@ func TestTransferOnAThinLinkIsMadeOnce(t *testing.T) {
 }
 
 func TestLargeGetsUseEveryLink(t *testing.T) {
-	large(t)
+	slow(t)
 	c, _ := start(t, etcdtest.WithMembers(3))
 	keys := numbered("/k/", 128)
 	fill(t, c, keys, 100_000)
@@ -198,7 +201,7 @@ func TestSmallGetDoesNotWaitBehindLargeOnes(t *testing.T) {
 }
 
 func TestCallsAvoidALeaderThatIsFarAway(t *testing.T) {
-	alone(t)
+	slow(t)
 	c, _ := startThree(t)
 	var streak atomic.Int64
 	s := open(t, intercept(c.Config(), func(method, target string, call func() error) error {

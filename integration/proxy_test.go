@@ -32,9 +32,10 @@ func listen(t *testing.T) net.Listener {
 // endpoint, and returns its address.
 func grpcProxy(t *testing.T, endpoint string, log *zap.Logger) string {
 	t.Helper()
-	backend := etcdClient(t, clientv3.Config{Endpoints: []string{endpoint}, Logger: zap.NewNop(), DialOptions: []grpc.DialOption{
+	backend, err := clientv3.New(clientv3.Config{Endpoints: []string{endpoint}, Logger: zap.NewNop(), DialOptions: []grpc.DialOption{
 		grpc.WithUnaryInterceptor(grpcproxy.AuthUnaryClientInterceptor), grpc.WithStreamInterceptor(grpcproxy.AuthStreamClientInterceptor),
 	}})
+	require.NoError(t, err)
 	listener, server := listen(t), grpc.NewServer()
 	kv, _ := grpcproxy.NewKvProxy(backend)
 	watches, watchesDone := grpcproxy.NewWatchProxy(backend.Ctx(), log, backend)
@@ -49,7 +50,7 @@ func grpcProxy(t *testing.T, endpoint string, log *zap.Logger) string {
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(func() {
 		server.Stop()
-		_ = backend.Close()
+		go func() { _ = backend.Close() }() // see TestMain
 		<-watchesDone
 		<-leasesDone
 	})

@@ -58,6 +58,7 @@ func TestSessionKeepsItsKeysUntilItIsClosed(t *testing.T) {
 }
 
 func TestHoldBehindAProxyThatCannotRenewEndsInTime(t *testing.T) {
+	slow(t)
 	c, rival := start(t, etcdtest.WithAuth())
 	hold := acquire(t, open(t, viaProxy(t, c)), "a", 10*time.Second) // the proxy gives up after 5 s
 	acquire(t, rival, "b", time.Minute)
@@ -86,7 +87,7 @@ func TestHoldStandsOnASlowLinkAndBehindAProxy(t *testing.T) {
 }
 
 func TestHoldsOutlastAFrozenLeader(t *testing.T) {
-	alone(t)
+	slow(t)
 	c, s := startThree(t)
 	var holds []*lease.Hold
 	for i := range 12 { // so that some are about to renew
@@ -120,7 +121,7 @@ func TestReleaseUnderAnEndedContext(t *testing.T) {
 }
 
 func TestCrowdOfWaitersCostsLittleForEachHandover(t *testing.T) {
-	large(t)
+	slow(t)
 	c, s := start(t)
 	stores := []*store.Store{s, open(t, c.Config()), open(t, c.Config())}
 	before := raftIndex(t, c)

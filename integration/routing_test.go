@@ -74,16 +74,8 @@ func reads(s *store.Store) func(context.Context, int) error {
 	}
 }
 
-// alone keeps a test with tight deadlines out of the run with shared revisions,
-// which do not bear on it.
-func alone(t *testing.T) {
-	if *shared {
-		t.Skip("it makes no concurrent writes")
-	}
-}
-
 func TestFrozenFollowerFailsNoReadAndIsReadmitted(t *testing.T) {
-	alone(t)
+	slow(t)
 	c, s := startThree(t)
 	fill(t, c, numbered("k", 300), 1) // enough for a List to stream
 	c.Members()[1].Freeze()
@@ -94,7 +86,7 @@ func TestFrozenFollowerFailsNoReadAndIsReadmitted(t *testing.T) {
 }
 
 func TestReadsLeaveAFrozenLinkOrAnIsolatedMember(t *testing.T) {
-	alone(t)
+	slow(t)
 	c, s := startThree(t)
 	c.Members()[0].Link().Freeze()
 	c.Members()[1].Isolate()
@@ -102,6 +94,7 @@ func TestReadsLeaveAFrozenLinkOrAnIsolatedMember(t *testing.T) {
 }
 
 func TestNothingFailsFiveSecondsAfterTheLeaderFroze(t *testing.T) {
+	slow(t)
 	c, s := startThree(t)
 	c.Members()[0].Freeze()
 	require.NoError(t, load(t, 7*time.Second, 5*time.Second, func(ctx context.Context, worker int) error {
@@ -113,7 +106,7 @@ func TestNothingFailsFiveSecondsAfterTheLeaderFroze(t *testing.T) {
 }
 
 func TestWriteToADeadLeaderIsNotWaitedOut(t *testing.T) {
-	alone(t)
+	slow(t)
 	c, _ := startThree(t)
 	cfg := c.Config()
 	cfg.Endpoints = cfg.Endpoints[1:] // so that it is forwarded
@@ -213,6 +206,7 @@ func TestOtherMembersAreDialledOnlyWhenAsked(t *testing.T) {
 }
 
 func TestLoadBalancerIsRedialledPastAFrozenMember(t *testing.T) {
+	slow(t)
 	c, _ := start(t, etcdtest.WithMembers(3))
 	require.NoError(t, c.MoveLeader(t.Context(), c.Members()[2]))
 	var connections atomic.Int64

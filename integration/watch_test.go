@@ -187,7 +187,7 @@ func TestHugeRevisionArrivesWhole(t *testing.T) {
 }
 
 func TestUnreadWatchIsBoundedAndDelaysNoOther(t *testing.T) {
-	large(t)
+	slow(t)
 	c, _ := start(t)
 	// The heap holds the embedded server too, so count what the client takes in.
 	cfg, received := countBytes(c)

@@ -147,7 +147,7 @@ func TestSizeLimitsAtEitherEnd(t *testing.T) {
 }
 
 func TestOversizedReplyToAHugeCommitIsUnknown(t *testing.T) {
-	large(t)
+	slow(t)
 	c, _ := start(t, etcdtest.WithFlags("--max-txn-ops=100000", "--max-request-bytes=10000000"))
 	cfg := c.Config()
 	cfg.MaxCallSendMsgSize, cfg.MaxCallRecvMsgSize = 10<<20, 512<<10

@@ -52,7 +52,7 @@ func (s *Store) List(ctx context.Context, prefix string, opts ListOptions) (List
 
 // Pages yields every page under prefix, all at one revision, and at least one.
 // An error is the last item. With no Limit, pages grow to about 2 MiB. Whatever
-// the Limit, a long list is read a few megabytes ahead of the loop.
+// the Limit, once the loop has taken 2 MiB the list is read up to 16 MiB ahead of it.
 func (s *Store) Pages(ctx context.Context, prefix string, opts ListOptions) iter.Seq2[ListResponse, error] {
 	return func(yield func(ListResponse, error) bool) {
 		call := s.metrics.Begin("list")

@@ -27,7 +27,8 @@ type UpdateOptions struct {
 	// it too, be applied in order in memory and written once. Each caller gets its
 	// own value and the revision that they share, and watchers see only the last.
 	// They share one outcome. change may then be given a value that is not stored
-	// yet, whose revisions are placeholders.
+	// yet, whose revisions are placeholders. And a later caller's value may be what
+	// is stored at the response's Revision, so do not write against that revision.
 	Combine bool
 }
 
@@ -35,7 +36,7 @@ type UpdateOptions struct {
 type UpdateResponse struct {
 	KV       *mvccpb.KeyValue // the key as Update left it; nil if absent
 	Changed  bool             // whether Update wrote or deleted it
-	Revision int64            // at which the key was as KV says
+	Revision int64            // at which the key was as KV says, or with Combine a later value
 }
 
 // Update reads key, asks change what to write, and writes that if the key has

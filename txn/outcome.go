@@ -43,7 +43,7 @@ const (
 	notSent
 	// settled: the receipt was looked at. With err, it told nothing.
 	settled
-	// gaveUp: the time for a resend ran out.
+	// gaveUp: the time for a resend ran out, or the caller vetoed it.
 	gaveUp
 )
 

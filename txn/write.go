@@ -37,6 +37,9 @@ func (w *write) run(ctx context.Context) (Result, error) {
 
 // attempt sends the request once, with a receipt if the state says so.
 func (w *write) attempt(ctx context.Context) event {
+	if err := rpc.Veto(ctx); err != nil && !w.state.doubt.MayHaveApplied() {
+		return event{kind: gaveUp, err: err}
+	}
 	var s *slot
 	if w.state.receipt {
 		var err error
@@ -51,11 +54,12 @@ func (w *write) attempt(ctx context.Context) event {
 		e = event{kind: answered}
 		e.result, e.err = decode(w.request, s, reply)
 	}
-	switch {
-	case s == nil:
-	case failure != nil && !failure.Refused:
-		w.slot = s
-	default:
+	if s == nil {
+		return e
+	}
+	if failure != nil && !failure.Refused {
+		w.slot = s // the attempt may have been applied, which only its slot can tell
+	} else {
 		w.slots.giveBack(s, e.result, e.err)
 	}
 	return e

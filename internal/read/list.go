@@ -47,7 +47,7 @@ func NewScanner(kv pb.KVClient, receiveLimit int) *Scanner {
 func (s *Scanner) Page(ctx context.Context, q Query, limit int64) (page Page, err error) {
 	pieces := s.byRequests(ctx, q, limit, sizer{keys: limit, bytes: math.MaxInt32})
 	if limit == 0 {
-		pieces = s.all(ctx, q, sizer{keys: firstPageKeys, bytes: maxPieceBytes / 2, cap: s.pieceLimit})
+		pieces = s.firstPieceThenStream(ctx, q, sizer{keys: firstPageKeys, bytes: maxPieceBytes / 2, cap: s.pieceLimit})
 	}
 	if q.Revision > 0 {
 		return concatenate(pieces)
@@ -84,30 +84,33 @@ func concatenate(pieces iter.Seq2[Page, error]) (page Page, _ error) {
 // pieces of a few megabytes, and at least one.
 func (s *Scanner) Pieces(ctx context.Context, q Query, limit int64) iter.Seq2[Page, error] {
 	if limit == 0 {
-		return s.all(ctx, q, sizer{keys: firstPieceKeys, bytes: pieceBytes, cap: s.pieceLimit})
+		return s.firstPieceThenStream(ctx, q, sizer{keys: firstPieceKeys, bytes: pieceBytes, cap: s.pieceLimit})
 	}
 	return s.byRequests(ctx, q, limit, sizer{keys: min(limit, firstPageKeys), bytes: pieceBytes, cap: s.pieceLimit})
 }
 
-// Pages yields all of q, limit keys at a time, and at least one page. A long
-// remainder is read in pieces, whatever the limit, and cut into pages here.
+// Pages yields all of q, limit keys at a time, and at least one page. Once the
+// caller has taken a piece's worth, it is likely to want the rest, which is then
+// streamed, whatever the limit, and cut into pages here.
 func (s *Scanner) Pages(ctx context.Context, q Query, limit int64) iter.Seq2[Page, error] {
 	return func(yield func(Page, error) bool) {
+		var bytesTaken int64
 		for q := q; ; {
 			page, err := s.Page(ctx, q, limit)
 			if !page.More() {
 				yield(page, err)
 				return
 			}
-			// The caller may change the page.
+			// All this comes first, because the caller may change the page.
 			q = q.after(page)
+			bytesTaken += limit * page.meanBytes()
 			size := sizer{keys: limit, bytes: pieceBytes, cap: s.pieceLimit}
 			size.adapt(page)
 			if !yield(page, nil) {
 				return
 			}
-			if !short(page.remaining(), limit) {
-				cutInto(limit, s.rest(ctx, q, page.remaining(), size))(yield)
+			if bytesTaken >= pieceBytes && !cheapToCount(page.remaining(), limit) {
+				cutInto(limit, s.streamThenRequest(ctx, q, page.remaining(), size))(yield)
 				return
 			}
 		}
@@ -142,9 +145,9 @@ func cutInto(limit int64, pieces iter.Seq2[Page, error]) iter.Seq2[Page, error] 
 	}
 }
 
-// all yields all of q. A stream tells its revision and count only at its end, so
+// firstPieceThenStream yields all of q. A stream tells its revision and count only at its end, so
 // the first piece is asked for plainly.
-func (s *Scanner) all(ctx context.Context, q Query, size sizer) iter.Seq2[Page, error] {
+func (s *Scanner) firstPieceThenStream(ctx context.Context, q Query, size sizer) iter.Seq2[Page, error] {
 	return func(yield func(Page, error) bool) {
 		size := size
 		first, err := s.fetch(ctx, q, unlimited, &size)
@@ -152,16 +155,16 @@ func (s *Scanner) all(ctx context.Context, q Query, size sizer) iter.Seq2[Page, 
 			yield(first, err)
 			return
 		}
-		rest := s.rest(ctx, q.after(first), first.remaining(), size)
+		rest := s.streamThenRequest(ctx, q.after(first), first.remaining(), size)
 		if yield(first, nil) {
 			rest(yield)
 		}
 	}
 }
 
-// rest yields the count keys of q, which is pinned: from a stream for as long as
+// streamThenRequest yields the count keys of q, which is pinned: from a stream for as long as
 // that works, and then by requests.
-func (s *Scanner) rest(ctx context.Context, q Query, count int64, size sizer) iter.Seq2[Page, error] {
+func (s *Scanner) streamThenRequest(ctx context.Context, q Query, count int64, size sizer) iter.Seq2[Page, error] {
 	return func(yield func(Page, error) bool) {
 		left := q
 		for piece := range streamRange(ctx, s.kv, q, count, s.pieceLimit) {

@@ -19,8 +19,8 @@ import (
 
 // sorted answers ranges from a list of keys, and notes what that would cost etcd.
 type sorted struct {
-	keys                 []string
-	counted, lookedAhead int
+	keys                           []string
+	counted, returned, lookedAhead int
 }
 
 // skewed has nine keys in ten in one namespace, between tiny ones.
@@ -47,6 +47,7 @@ func (s *sorted) scanner() *Scanner {
 			reply.Kvs = append(reply.Kvs, &mvccpb.KeyValue{Key: []byte(key)})
 		}
 		s.counted += to - from
+		s.returned += len(reply.Kvs)
 		if r.KeysOnly {
 			s.lookedAhead += len(reply.Kvs)
 		}
@@ -106,4 +107,14 @@ func TestLookAheadIsInProportionToWhatWasRead(t *testing.T) {
 			assert.Less(t, s.counted, lists*pages*len(s.keys)/2, "and it pays")
 		}
 	}
+}
+
+func TestShortLoopOverPagesReadsLittle(t *testing.T) {
+	s, taken := skewed(50_000), 0
+	for page := range s.scanner().Pages(t.Context(), everything, 20) {
+		if taken += len(page.Kvs); taken == 200 {
+			break
+		}
+	}
+	assert.LessOrEqual(t, s.returned, 2*taken)
 }

@@ -32,7 +32,7 @@ const (
 	maxLookAheadBytes = 96 << 20
 )
 
-func short(remaining, limit int64) bool {
+func cheapToCount(remaining, limit int64) bool {
 	return remaining <= shortKeys || remaining/shortPages <= limit
 }
 
@@ -46,7 +46,7 @@ func (s *Scanner) readPiece(ctx context.Context, q Query, limit int64, opts []gr
 		}
 	}
 	page, err := readRange(ctx, s.kv, q, limit, opts...)
-	if page.More() && !short(page.remaining(), limit) {
+	if page.More() && !cheapToCount(page.remaining(), limit) {
 		s.landmarks.add(known.next(q, page, page.meanBytes(), landmark{page.Next(), page.remaining()}))
 	}
 	return page, err
@@ -86,7 +86,7 @@ func (s *Scanner) readToLandmark(ctx context.Context, q Query, limit int64, know
 // would not pay.
 func (s *Scanner) lookAhead(ctx context.Context, q Query, limit int64, known *stretch) (*stretch, error) {
 	remaining := known.remainingAtMost(q.Start)
-	if short(remaining, limit) {
+	if cheapToCount(remaining, limit) {
 		return nil, errNoLandmark
 	}
 	q.KeysOnly = true

@@ -44,3 +44,20 @@ func (d Doubt) Qualify(err error) error {
 		return fault.Unknown(fmt.Errorf("%w; then %w", d.first, err))
 	}
 }
+
+type vetoKey struct{}
+
+// WithVeto lets veto end a write under ctx between two attempts, and only while
+// it is certainly not applied. Cancelling ctx would also end an attempt in
+// flight, and leave its outcome unknown.
+func WithVeto(ctx context.Context, veto func() error) context.Context {
+	return context.WithValue(ctx, vetoKey{}, veto)
+}
+
+// Veto returns why no further attempt should be made under ctx, or nil.
+func Veto(ctx context.Context) error {
+	if veto, ok := ctx.Value(vetoKey{}).(func() error); ok {
+		return veto()
+	}
+	return nil
+}

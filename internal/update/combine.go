@@ -4,15 +4,22 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/protobuf/proto"
 
 	sharing "github.com/modrev-kv/modrev/internal/batch"
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/rpc"
+	"github.com/modrev-kv/modrev/txn"
 )
 
-// maxCombined bounds how long a batch keeps the turn.
-const maxCombined = 1024
+// These two bound a batch, so that its first members do not wait for ever more others.
+const (
+	maxCombined = 1024
+	maxFoldTime = 50 * time.Millisecond
+)
 
 // batch is several callers' updates as one. Its change function runs theirs in
 // order, each on what the last one returned, so it is retried and confirmed
@@ -23,6 +30,7 @@ type batch struct {
 	updater *Updater
 	queue   *queue
 	members []*caller
+	guards  []txn.Guard
 	ctx     context.Context // ends when all members have left
 	cancel  context.CancelFunc
 	present int // members that have not left; guarded by Updater.mu
@@ -57,11 +65,14 @@ var errGone = errors.New("the caller has left")
 // nil if that is nobody. The caller holds mu.
 func (u *Updater) takeBatch(q *queue) *batch {
 	first := q.waiting[0]
-	fits := func(c *caller) bool { return c.Combine && slices.Equal(c.Guards, first.Guards) }
-	if !first.Combine || !slices.ContainsFunc(q.waiting[1:], fits) {
+	fits := func(c *caller) bool {
+		// A member without a deadline would make the batch give up before the others' deadlines.
+		return !c.alone && c.metadata == first.metadata && c.hasDeadline == first.hasDeadline && slices.Equal(c.Guards, first.Guards)
+	}
+	if first.alone || !slices.ContainsFunc(q.waiting[1:], fits) {
 		return nil
 	}
-	b := &batch{updater: u, queue: q}
+	b := &batch{updater: u, queue: q, guards: slices.Clone(first.Guards)} // first may leave, and reuse its own
 	b.ctx, b.cancel = context.WithCancel(context.Background())
 	q.waiting = slices.DeleteFunc(q.waiting, func(c *caller) bool {
 		if len(b.members) == maxCombined || !fits(c) {
@@ -91,8 +102,19 @@ func (b *batch) run() {
 	ctx, cancel := sharing.WithLatestDeadline(context.WithoutCancel(first.ctx), b.members, func(c *caller) context.Context { return c.ctx })
 	defer cancel()
 	defer context.AfterFunc(b.ctx, cancel)()
-	request := Request{Key: first.Key, Change: b.change, Guards: slices.Clone(first.Guards)}
-	b.finish(b.updater.run(ctx, b.queue, request))
+	request := Request{Key: first.Key, Change: b.change, Guards: b.guards, metadata: first.metadata}
+	b.finish(b.updater.run(rpc.WithVeto(ctx, b.veto), b.queue, request))
+}
+
+// veto stops a write that has not reached etcd if it holds the edit of a member
+// who has left.
+func (b *batch) veto() error {
+	for i, s := range b.steps {
+		if s.edit != nil && b.members[i].hasLeft() {
+			return errGone
+		}
+	}
+	return nil
 }
 
 // change returns the members' edits as one. It starts again if a member with an
@@ -111,8 +133,11 @@ func (b *batch) change(current *mvccpb.KeyValue) (*Edit, error) {
 func (b *batch) fold() (combined *Edit) {
 	b.steps = b.steps[:0]
 	var first *Edit
-	current := b.base
+	current, began := b.base, time.Now()
 	for _, c := range b.members {
+		if first != nil && time.Since(began) > maxFoldTime {
+			break
+		}
 		s := step{answer: c.ask(current), after: current, edited: first != nil}
 		if s.edit != nil {
 			if first == nil {
@@ -120,6 +145,9 @@ func (b *batch) fold() (combined *Edit) {
 			}
 			if s.edit.TTL != first.TTL || s.edit.ClearTTL != first.ClearTTL {
 				break // it wants another lease
+			}
+			if s.edit.Delete && b.base == nil && current != nil {
+				break // the two edits would cancel out, and have no revision
 			}
 			// The revision is the earliest that the write can have, so that nobody
 			// takes the value for the stored one.
@@ -208,10 +236,14 @@ func (b *batch) finish(shared Response, err error) {
 	b.updater.mu.Lock()
 	defer b.updater.mu.Unlock()
 	var again []*caller
+	tooLarge := errors.Is(err, fault.ErrTooLarge) && !errors.Is(err, fault.ErrOutcomeUnknown)
 	for i, c := range b.members {
 		c.batch = nil
 		switch {
 		case c.hasLeft():
+		case errors.Is(err, errGone) || tooLarge:
+			c.written, c.alone = false, tooLarge // alone, each learns whether it was at fault
+			again = append(again, c)
 		case !b.ran, err != nil && i < len(b.steps) && b.steps[i].edit != nil:
 			c.outcome <- outcome{err: err}
 		case i >= len(b.steps) || err != nil:

@@ -22,7 +22,7 @@ import (
 // answered, and no other process would ever get in between. So after a run of
 // guesses it reads, and it does so more often for a while after it met a rival.
 const (
-	longestRun, longestContendedRun = 15, 1
+	maxGuesses, maxContendedGuesses = 15, 1
 	contentionLasts                 = time.Second
 )
 
@@ -33,37 +33,34 @@ type Updater struct {
 	closed <-chan struct{}
 
 	mu     sync.Mutex
-	queues map[queueKey]*queue
+	queues map[string]*queue
 }
 
 // New returns an Updater whose waiting callers fail once closed is closed.
 func New(getter *read.Getter, commit Write, closed <-chan struct{}) *Updater {
-	return &Updater{getter: getter, commit: commit, closed: closed, queues: map[queueKey]*queue{}}
+	return &Updater{getter: getter, commit: commit, closed: closed, queues: map[string]*queue{}}
 }
-
-// queueKey keeps apart callers whose gRPC metadata differs. It may hold
-// credentials, and one must not be handed what another was allowed to read.
-type queueKey struct{ key, metadata string }
 
 // queue exists while someone has the turn on its key.
 type queue struct {
-	key     queueKey
+	key     string
 	waiting []*caller // in order; guarded by Updater.mu
 	// unanswered is since when the calls for this key have found no etcd, or nil.
 	unanswered atomic.Pointer[time.Time]
 
 	// The rest belongs to whoever has the turn.
-	last         *read.Entry // what the last turn left, or nil
-	run          int         // turns in a row that began with a guess
-	lastConflict time.Time
+	last          *read.Entry // what the last turn left, or nil
+	lastMetadata  string      // of the caller who left it
+	guessesInARow int
+	lastConflict  time.Time
 }
 
-func (q *queue) calling() {
+func (q *queue) noteRequest() {
 	now := time.Now()
 	q.unanswered.CompareAndSwap(nil, &now)
 }
 
-func (q *queue) called(err error) {
+func (q *queue) noteReply(err error) {
 	if !errors.Is(err, fault.ErrUnavailable) && !errors.Is(err, context.DeadlineExceeded) {
 		q.unanswered.Store(nil)
 	}
@@ -72,8 +69,9 @@ func (q *queue) called(err error) {
 // caller is a call to Update that had to wait.
 type caller struct {
 	Request
-	ctx  context.Context
-	turn chan struct{} // closed when it has the turn to itself
+	ctx         context.Context
+	hasDeadline bool
+	turn        chan struct{} // closed when it has the turn to itself
 
 	// A batch has the caller run its Change through asks and answers. These four
 	// are nil unless it wants to combine.
@@ -84,25 +82,26 @@ type caller struct {
 
 	// Updater.mu guards these.
 	batch   *batch // nil unless it is in one
+	alone   bool   // it is not to be combined
 	hasTurn bool
 	written bool // its edit is in a write that may have left
 }
 
 // Update implements Store.Update.
 func (u *Updater) Update(ctx context.Context, r Request) (Response, error) {
-	key := queueKey{key: r.Key}
 	if md, ok := metadata.FromOutgoingContext(ctx); ok {
-		key.metadata = fmt.Sprintf("%q", md)
+		r.metadata = fmt.Sprintf("%q", md)
 	}
+	_, hasDeadline := ctx.Deadline()
 	u.mu.Lock()
-	q, busy := u.queues[key]
+	q, busy := u.queues[r.Key]
 	if !busy {
-		q = &queue{key: key}
-		u.queues[key] = q
+		q = &queue{key: r.Key}
+		u.queues[r.Key] = q
 		u.mu.Unlock()
 		return u.runAlone(ctx, q, r)
 	}
-	c := &caller{Request: r, ctx: ctx, turn: make(chan struct{})}
+	c := &caller{Request: r, ctx: ctx, turn: make(chan struct{}), hasDeadline: hasDeadline, alone: !r.Combine}
 	if r.Combine {
 		c.asks, c.answers = make(chan *mvccpb.KeyValue), make(chan answer, 1)
 		c.outcome, c.gone = make(chan outcome, 1), make(chan struct{})
@@ -123,22 +122,23 @@ func (u *Updater) runAlone(ctx context.Context, q *queue, r Request) (Response, 
 // run uses the turn. The response's KV is the queue's.
 func (u *Updater) run(ctx context.Context, q *queue, r Request) (Response, error) {
 	t := turn{Updater: u, queue: q, request: r}
-	longest := longestRun
+	limit := maxGuesses
 	if time.Since(q.lastConflict) < contentionLasts {
-		longest = longestContendedRun
+		limit = maxContendedGuesses
 	}
-	if q.last != nil && q.run < longest {
+	// Metadata may hold credentials, and nobody is handed what another was allowed to read.
+	if q.last != nil && q.lastMetadata == r.metadata && q.guessesInARow < limit {
 		t.current, t.guessed = *q.last, true
-		q.run++
+		q.guessesInARow++
 	} else {
-		q.run = 0
+		q.guessesInARow = 0
 	}
 	q.last = nil
 	changed, err := t.run(ctx)
 	if err != nil {
 		return Response{}, err
 	}
-	q.last = &t.current
+	q.last, q.lastMetadata = &t.current, r.metadata
 	return Response{KV: t.current.KV, Changed: changed, Revision: t.current.Revision}, nil
 }
 
@@ -164,7 +164,7 @@ func (u *Updater) pass(q *queue) {
 // wait returns the outcome of c, which is in q.
 func (u *Updater) wait(q *queue, c *caller) (Response, error) {
 	var patience <-chan time.Time
-	if _, hasDeadline := c.ctx.Deadline(); !hasDeadline {
+	if !c.hasDeadline {
 		patience = time.After(rpc.Patience)
 	}
 	for {

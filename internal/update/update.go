@@ -78,6 +78,8 @@ type Request struct {
 	Change  Change
 	Guards  []txn.Guard
 	Combine bool
+
+	metadata string // the gRPC metadata of the caller's context
 }
 
 // Response is store.UpdateResponse.
@@ -109,8 +111,8 @@ func (t *turn) run(ctx context.Context) (changed bool, _ error) {
 	}
 	for {
 		before := t.current.KV
-		edit, verdict := t.request.Change(proto.CloneOf(before))
-		if verdict == nil && edit != nil {
+		edit, refusal := t.request.Change(proto.CloneOf(before))
+		if refusal == nil && edit != nil {
 			succeeded, err := t.write(ctx, edit)
 			switch {
 			case succeeded:
@@ -120,24 +122,26 @@ func (t *turn) run(ctx context.Context) (changed bool, _ error) {
 			case errors.Is(err, fault.ErrOutcomeUnknown), errors.Is(err, fault.ErrUnavailable):
 				return false, err
 			}
-			verdict = err
+			refusal = err
 		}
+		// Nothing was written. If that rests on a guess, read, and try again if the
+		// key differs.
 		if !t.guessed {
-			return false, verdict
+			return false, refusal
 		}
 		if err := t.read(ctx); err != nil {
 			return false, err
 		}
 		if t.current.KV.GetModRevision() == before.GetModRevision() {
-			return false, verdict
+			return false, refusal
 		}
 	}
 }
 
 func (t *turn) read(ctx context.Context) (err error) {
-	t.queue.calling()
+	t.queue.noteRequest()
 	t.current, err = t.getter.Get(ctx, t.request.Key, 0)
-	t.queue.called(err)
+	t.queue.noteReply(err)
 	t.guessed = false
 	return err
 }
@@ -149,9 +153,9 @@ func (t *turn) write(ctx context.Context, edit *Edit) (succeeded bool, _ error) 
 	}
 	key, old := t.request.Key, t.current.KV
 	w := txn.Write{Key: key, Value: edit.Value, Delete: edit.Delete, ExpectedRevision: old.GetModRevision(), LeaseID: edit.keptLease(old)}
-	t.queue.calling()
+	t.queue.noteRequest()
 	result, lease, err := t.commit(ctx, w, edit.TTL, t.request.Guards)
-	t.queue.called(err)
+	t.queue.noteReply(err)
 	if err != nil {
 		return false, err
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/proto"
@@ -100,6 +101,7 @@ func inLine(t *testing.T, test func(ctx context.Context, etcd *model.Etcd, l *li
 		run := model.NewRun(0, nil)
 		u, _ := newUpdater(run.Serve, txn.Config{})
 		test(t.Context(), run.Etcd, newLine(t.Context(), u))
+		time.Sleep(time.Second) // for a batch whose members have all left
 		assert.Empty(t, u.queues)
 	})
 }
@@ -174,12 +176,76 @@ func TestCombinedDeleteDropsTheLease(t *testing.T) {
 }
 
 func TestCallerWithOtherCredentialsReadsForItself(t *testing.T) {
-	inLine(t, func(ctx context.Context, _ *model.Etcd, l *line) {
-		other := metadata.AppendToOutgoingContext(ctx, "token", "other")
-		response, err := l.Update(other, Request{Key: "k", Change: appending("a"), Combine: true})
-		require.NoError(t, err, "it is in no queue with the one that has the turn")
-		assert.True(t, response.Changed)
+	inLine(t, func(ctx context.Context, etcd *model.Etcd, l *line) {
+		_, _ = etcd.Apply(&pb.PutRequest{Key: []byte("k"), Value: []byte("fresh")})
+		l.combine(metadata.AppendToOutgoingContext(ctx, "token", "other"), func(current *mvccpb.KeyValue) (*Edit, error) {
+			assert.NotNil(t, current, "it was handed what the first caller had read")
+			return appending("a")(current)
+		})
+		l.combine(ctx, appending("b"))
+		got := l.run()
+		assert.Less(t, got[0].response.Revision, got[1].response.Revision)
+	})
+}
+
+func TestSlowChangesAreCombinedInParts(t *testing.T) {
+	inLine(t, func(ctx context.Context, etcd *model.Etcd, l *line) {
+		ctx, cancel := context.WithTimeout(ctx, 500*time.Millisecond)
+		defer cancel()
+		for range 64 {
+			l.combine(ctx, func(current *mvccpb.KeyValue) (*Edit, error) {
+				time.Sleep(10 * time.Millisecond)
+				return appending("a")(current)
+			})
+		}
 		l.run()
+		assert.Greater(t, len(etcd.Get("k").GetValue()), 40)
+	})
+}
+
+// refusing runs test on a model that answers a transaction with refuse's error, if it has one.
+func refusing(t *testing.T, refuse func(*pb.TxnRequest) error, test func(ctx context.Context, l *line)) {
+	synctest.Test(t, func(t *testing.T) {
+		etcd := model.New()
+		u, _ := newUpdater(func(_ context.Context, request proto.Message) (proto.Message, error) {
+			if r, ok := request.(*pb.TxnRequest); ok && refuse(r) != nil {
+				return nil, refuse(r)
+			}
+			return etcd.Apply(request)
+		}, txn.Config{})
+		test(t.Context(), newLine(t.Context(), u))
+	})
+}
+
+func TestCallerWhoLeavesWhileTheWriteIsRefusedIsLeftOut(t *testing.T) {
+	var healed time.Time
+	refusing(t, func(*pb.TxnRequest) error {
+		if time.Now().Before(healed) {
+			return rpctypes.ErrGRPCNoLeader
+		}
+		return nil
+	}, func(ctx context.Context, l *line) {
+		healed = time.Now().Add(45 * time.Second)
+		for i, timeout := range []time.Duration{2 * time.Second, time.Hour, time.Hour} {
+			ctx, cancel := context.WithTimeout(ctx, timeout)
+			defer cancel()
+			l.combine(ctx, appending(fmt.Sprint(i)))
+		}
+		assert.Equal(t, "12", string(l.run()[2].response.KV.GetValue()))
+	})
+}
+
+func TestOversizedEditFailsNoOther(t *testing.T) {
+	refusing(t, func(r *pb.TxnRequest) error {
+		if len(r.Success[0].GetRequestPut().Value) > 5 {
+			return rpctypes.ErrGRPCRequestTooLarge
+		}
+		return nil
+	}, func(ctx context.Context, l *line) {
+		l.combine(ctx, appending("a"), appending("too large"), appending("b"))
+		got := l.run()
+		require.ErrorIs(t, got[1].err, fault.ErrTooLarge)
+		assert.Equal(t, "ab", string(got[2].response.KV.GetValue()))
 	})
 }
 

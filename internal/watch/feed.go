@@ -47,7 +47,7 @@ func (f *feed) add(s *subscriber) {
 	s.feed, f.subscribers[s] = f, struct{}{}
 	f.stream.progress.reached = min(f.stream.progress.reached, s.cursor)
 	if f.created && s.cursor > s.epoch.Newest() {
-		s.doubt()
+		s.requireVerifying()
 	}
 }
 
@@ -89,7 +89,7 @@ func (f *feed) onCreated(header *pb.ResponseHeader) {
 	for s := range f.subscribers {
 		// This member may only be lagging, and a proxy may make the header up.
 		if s.cursor > min(revision, s.epoch.Newest()) {
-			s.doubt()
+			s.requireVerifying()
 		}
 	}
 	if header.GetClusterId() != 0 {

@@ -172,7 +172,7 @@ func (st *stream) giveUpUnconfirmed() {
 	for _, f := range slices.Concat(st.unconfirmed, st.unsent) {
 		for s := range f.subscribers {
 			s.confirmTimeout = min(2*st.confirmTimeout, longestConfirmTimeout)
-			s.doubt()
+			s.requireVerifying()
 			s.detach(nil)
 		}
 	}

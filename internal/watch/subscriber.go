@@ -48,7 +48,7 @@ type subscriber struct {
 	stage          stage
 	caughtUp       bool  // it came to this feed from one that showed it to be current
 	failure        error // why it has no feed; nil if its queue filled, and at first
-	doubted        bool  // the cluster may not have reached cursor
+	unverified     bool  // the cluster may not have reached cursor
 	confirmTimeout time.Duration
 
 	busySince time.Time // when the consumer took the item that it has; zero while it waits
@@ -58,7 +58,7 @@ type subscriber struct {
 
 // step is what the consumer should do next. With no field set, it waits.
 type step struct {
-	doubted int64 // check that the cluster has reached this revision
+	verify  int64 // check that the cluster has reached this revision
 	change  *change
 	failure error
 }
@@ -68,9 +68,9 @@ func (s *subscriber) take() step {
 	defer s.hub.mu.Unlock()
 	s.busySince = time.Time{}
 	switch {
-	case s.doubted:
-		s.doubted = false
-		return step{doubted: s.cursor}
+	case s.unverified:
+		s.unverified = false
+		return step{verify: s.cursor}
 	case len(s.queue) > 0:
 		return step{change: s.pop()}
 	case s.failure != nil:
@@ -225,7 +225,7 @@ func (s *subscriber) detach(failure error) {
 	signal(s.wake)
 }
 
-func (s *subscriber) doubt() {
-	s.doubted = true
+func (s *subscriber) requireVerifying() {
+	s.unverified = true
 	signal(s.wake)
 }

@@ -68,8 +68,8 @@ func (h *Hub) Run(ctx context.Context, w Watch, deliver Deliver) error {
 		}
 		var err error
 		switch next := s.take(); {
-		case next.doubted != 0:
-			err = c.checkReached(ctx, next.doubted)
+		case next.verify != 0:
+			err = c.checkReached(ctx, next.verify)
 		case next.change != nil:
 			events := next.change.claim(h)
 			if err = c.setPrevKVs(ctx, events); err == nil && !deliver(next.change.revision, events) {
@@ -115,7 +115,7 @@ func (c *consumer) recover(ctx context.Context, failure error) error {
 }
 
 // makeRoom chooses the stage for a watch whose stream met too large a message.
-// A detached subscriber's stage is its consumer's to set.
+// It needs no lock: the hub does not touch a detached subscriber's stage.
 func (c *consumer) makeRoom(ctx context.Context, tooLarge error) error {
 	switch c.stage {
 	case behindInPieces:
