@@ -26,9 +26,9 @@ quick: ## the tests beside the library's packages, in seconds
 # Then all of them run without it, and with shared revisions. Most integration tests
 # wait for etcd's timers, so many run at once, but beside nothing else.
 test: ## all tests, with the race detector
-	go test $(RACE) -short $$(go list ./... | grep -v '/integration$$')
+	go test $(RACE) -short ./internal/... ./txn ./lease ./store/... ./integration/etcdtest
 	go test $(RACE) -short -parallel 8 ./integration
-	go test ./txn ./internal/update -run NoSequenceOfFaults
+	go test ./txn ./internal/update ./bench/... ./examples/...
 	go test -parallel 16 ./integration -shared
 	cd $(APISERVER) && go test $(RACE) ./...
 

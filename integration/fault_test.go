@@ -298,20 +298,23 @@ func checkUpdatesUnderFaults(t *testing.T, seed uint64, receipts bool, opt store
 		revision int64
 	}
 	var results sync.Map // by entry
-	during(t, c, seed, 48, func(running context.Context, id int, random *rand.Rand) {
+	during(t, c, seed, 96, func(running context.Context, id int, random *rand.Rand) {
+		// A third of the callers share eight keys, and the others have one each.
+		key := fmt.Sprintf("/%d/%d", id%8, max(id, 31))
 		for n := 0; running.Err() == nil; n++ {
 			entry, timeout := fmt.Sprint(id, ".", n), patience
 			if !receipts {
 				timeout = []time.Duration{5 * time.Millisecond, 5 * time.Second, 5 * time.Second}[random.IntN(3)]
 			}
 			ctx, cancel := context.WithTimeout(t.Context(), timeout)
-			response, err := s.Update(ctx, fmt.Sprintf("/%d/%d", id%4, id%16), func(current *mvccpb.KeyValue) (*store.Edit, error) {
+			response, err := s.Update(ctx, key, func(current *mvccpb.KeyValue) (*store.Edit, error) {
 				entries := strings.Fields(string(current.GetValue()))
 				return &store.Edit{Value: []byte(strings.Join(append(entries[max(0, len(entries)-8):], entry), " "))}, nil
 			}, store.UpdateOptions{Combine: true})
 			cancel()
 			results.Store(entry, result{verdictOf(true, err), response.Revision})
-			lasting(running, time.Duration(random.IntN(200))*time.Millisecond)
+			const beat = 400 * time.Millisecond // all come at once, so that they have company
+			lasting(running, time.Until(time.Now().Truncate(beat).Add(beat)))
 		}
 	})
 

@@ -50,6 +50,7 @@ func grpcProxy(t *testing.T, endpoint string, log *zap.Logger) string {
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(func() {
 		server.Stop()
+		_ = backend.ActiveConnection().Close()
 		go func() { _ = backend.Close() }() // see TestMain
 		<-watchesDone
 		<-leasesDone

@@ -122,8 +122,8 @@ func TestReleaseUnderAnEndedContext(t *testing.T) {
 
 func TestCrowdOfWaitersCostsLittleForEachHandover(t *testing.T) {
 	slow(t)
-	c, s := start(t)
-	stores := []*store.Store{s, open(t, c.Config()), open(t, c.Config())}
+	c := etcdtest.New(t)
+	stores := []*store.Store{open(t, c.Config()), open(t, c.Config()), open(t, c.Config())}
 	before := raftIndex(t, c)
 	var holders atomic.Int64
 	concurrently(100, func(i int) {

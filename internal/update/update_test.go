@@ -102,6 +102,7 @@ func inLine(t *testing.T, test func(ctx context.Context, etcd *model.Etcd, l *li
 		u, _ := newUpdater(run.Serve, txn.Config{})
 		test(t.Context(), run.Etcd, newLine(t.Context(), u))
 		time.Sleep(time.Second) // for a batch whose members have all left
+		synctest.Wait()
 		assert.Empty(t, u.queues)
 	})
 }
