@@ -4,6 +4,9 @@ run:
 linters:
   default: standard
   enable: [copyloopvar, errorlint, gocritic, misspell, nilerr, nolintlint, revive, unconvert, unparam, usetesting]
+  exclusions:
+    rules:
+      - {path: example_test\.go, text: exitAfterDefer} # Examples handle errors as a short program would
   settings:
     errcheck:
       exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln, (*github.com/modrev-kv/modrev/store.Store).Close]

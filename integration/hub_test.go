@@ -242,7 +242,10 @@ func TestNewWatchesDoNotSilenceProgress(t *testing.T) {
 			go func() {
 				ctx, cancel := context.WithTimeout(ctx, time.Second)
 				defer cancel()
-				for range s.Watch(ctx, fmt.Sprint("/", written.Revision), store.WatchOptions{AfterRevision: max(1, written.Revision-2)}) {
+				for _, err := range s.Watch(ctx, fmt.Sprint("/", written.Revision), store.WatchOptions{AfterRevision: max(1, written.Revision-2)}) {
+					if err != nil {
+						return
+					}
 				}
 			}()
 			lasting(ctx, 5*time.Millisecond)

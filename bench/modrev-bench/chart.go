@@ -17,6 +17,9 @@ import (
 	"github.com/modrev-kv/modrev/bench/internal/load"
 )
 
+// longestBar keeps one large ratio from flattening all the others.
+const longestBar = 10
+
 // whiskers are the ratios' ranges over the rounds.
 type whiskers struct {
 	plotter.XYs
@@ -37,11 +40,13 @@ func (r report) saveChart(file string) error {
 	)
 	for _, result := range slices.Backward(r.Results) {
 		ratio, y := result.ratio(load.Modrev, throughput), float64(len(names))
+		figure := fmt.Sprintf("%.2fx", ratio.median)
+		ratio = spread{min(ratio.least, longestBar), min(ratio.median, longestBar), min(ratio.most, longestBar)}
 		names, medians, most = append(names, label(result.scenario)), append(medians, ratio.median), max(most, ratio.most)
 		ranges.XYs = append(ranges.XYs, plotter.XY{X: ratio.median, Y: y})
 		ranges.XErrors = append(ranges.XErrors, struct{ Low, High float64 }{ratio.median - ratio.least, ratio.most - ratio.median})
 		figures.XYs = append(figures.XYs, plotter.XY{X: max(ratio.most, 1), Y: y})
-		figures.Labels = append(figures.Labels, fmt.Sprintf("%.2fx", ratio.median))
+		figures.Labels = append(figures.Labels, figure)
 	}
 	top := float64(len(names)) - 0.4
 
@@ -58,10 +63,10 @@ func (r report) saveChart(file string) error {
 
 	p := plot.New()
 	p.Title.Text = "modrev's throughput as a multiple of etcd's kubernetes.Client"
-	p.X.Label.Text = "median and range of the rounds; dashed: etcd's client"
+	p.X.Label.Text = "median and range of the rounds; dashed: etcd's client; bars end at 10"
 	p.Add(bars, parity, spreads, labels)
 	p.NominalY(names...)
-	p.X.Min, p.X.Max = 0, most*1.1
+	p.X.Min, p.X.Max = 0, most*1.15
 	return saveSVG(p, vg.Length(80+19*len(names)), file)
 }
 
@@ -80,11 +85,12 @@ func saveSVG(p *plot.Plot, height vg.Length, file string) error {
 
 func label(s load.Scenario) string {
 	text := fmt.Sprintf("%s, %d callers", s.Work, s.Callers)
-	if s.Keys > 0 {
+	switch {
+	case s.Keys > 0:
 		text = fmt.Sprintf("%s, %d keys", s.Work, s.Keys)
-	} else if s.Events > 0 {
+	case s.Events > 0:
 		text = fmt.Sprintf("%s, %d events", s.Work, s.Events)
-	} else if s.Callers == 1 {
+	case s.Callers == 1:
 		text = s.Work + ", 1 caller"
 	}
 	if s.Members > 1 {

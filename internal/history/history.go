@@ -3,6 +3,7 @@
 package history
 
 import (
+	"context"
 	"fmt"
 	"sync/atomic"
 
@@ -21,8 +22,8 @@ type Epoch struct {
 	newest  atomic.Int64
 	cluster atomic.Uint64
 
-	ended chan struct{}
-	err   error // set before ended is closed
+	ctx    context.Context // ends with the Epoch, and its cause says why
+	cancel context.CancelCauseFunc
 }
 
 // Epoch returns the current one.
@@ -33,22 +34,24 @@ func (t *Tracker) Epoch() *Epoch {
 	return t.current.Load()
 }
 
-func (t *Tracker) newEpoch() *Epoch { return &Epoch{tracker: t, ended: make(chan struct{})} }
+func (t *Tracker) newEpoch() *Epoch {
+	e := &Epoch{tracker: t}
+	e.ctx, e.cancel = context.WithCancelCause(context.Background())
+	return e
+}
 
 // Newest returns the highest revision that any answer has shown, or 0.
 func (e *Epoch) Newest() int64 { return e.newest.Load() }
 
-// Ended returns a channel that is closed when the Epoch is over.
-func (e *Epoch) Ended() <-chan struct{} { return e.ended }
+// AfterEnd is context.AfterFunc for the end of the Epoch.
+func (e *Epoch) AfterEnd(f func()) (stop func() bool) { return context.AfterFunc(e.ctx, f) }
 
 // Err says why the Epoch is over, or returns nil.
 func (e *Epoch) Err() error {
-	select {
-	case <-e.ended:
-		return e.err
-	default:
+	if e.ctx.Err() == nil { // which, unlike Cause, takes no lock
 		return nil
 	}
+	return context.Cause(e.ctx)
 }
 
 // Saw takes note of the answer to a request that was sent during e. For a
@@ -78,7 +81,6 @@ func (e *Epoch) end(header *pb.ResponseHeader, err error) {
 	next := e.tracker.newEpoch()
 	next.Saw(header, 0)
 	if e.tracker.current.CompareAndSwap(e, next) {
-		e.err = err
-		close(e.ended)
+		e.cancel(err)
 	}
 }

@@ -111,7 +111,8 @@ func TestLookAheadIsInProportionToWhatWasRead(t *testing.T) {
 
 func TestShortLoopOverPagesReadsLittle(t *testing.T) {
 	s, taken := skewed(50_000), 0
-	for page := range s.scanner().Pages(t.Context(), everything, 20) {
+	for page, err := range s.scanner().Pages(t.Context(), everything, 20) {
+		require.NoError(t, err)
 		if taken += len(page.Kvs); taken == 200 {
 			break
 		}

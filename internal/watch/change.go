@@ -50,18 +50,31 @@ func (c *change) claim(h *Hub) []*mvccpb.Event {
 	}
 	events := make([]*mvccpb.Event, len(c.events))
 	for i, e := range c.events {
-		events[i] = &mvccpb.Event{Type: e.Type, Kv: cloneKV(e.Kv), PrevKv: cloneKV(e.PrevKv)}
+		events[i] = cloneEvent(e)
 	}
 	return events
 }
 
-// cloneKV is several times as fast as proto.Clone.
-func cloneKV(kv *mvccpb.KeyValue) *mvccpb.KeyValue {
-	if kv == nil {
-		return nil
+// cloneEvent takes two allocations where proto.Clone takes four. With many
+// watches of one range, collecting them is most of the work.
+func cloneEvent(e *mvccpb.Event) *mvccpb.Event {
+	clone := &struct {
+		event mvccpb.Event
+		kv    mvccpb.KeyValue
+	}{}
+	clone.event.Type, clone.event.Kv = e.Type, copyKV(&clone.kv, e.Kv)
+	if e.PrevKv != nil {
+		clone.event.PrevKv = copyKV(&mvccpb.KeyValue{}, e.PrevKv)
 	}
-	return &mvccpb.KeyValue{
-		Key: bytes.Clone(kv.Key), Value: bytes.Clone(kv.Value), Lease: kv.Lease,
-		CreateRevision: kv.CreateRevision, ModRevision: kv.ModRevision, Version: kv.Version,
+	return &clone.event
+}
+
+func copyKV(to, from *mvccpb.KeyValue) *mvccpb.KeyValue {
+	both, keySize := bytes.Join([][]byte{from.Key, from.Value}, nil), len(from.Key)
+	to.Key = both[:keySize:keySize]
+	if len(from.Value) > 0 {
+		to.Value = both[keySize:]
 	}
+	to.CreateRevision, to.ModRevision, to.Version, to.Lease = from.CreateRevision, from.ModRevision, from.Version, from.Lease
+	return to
 }

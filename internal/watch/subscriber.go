@@ -103,14 +103,6 @@ func (s *subscriber) pop() *change {
 	return c
 }
 
-func (s *subscriber) wait(ctx context.Context) {
-	select {
-	case <-s.wake:
-	case <-ctx.Done():
-	case <-s.epoch.Ended():
-	}
-}
-
 // ended returns why the watch is over, or nil.
 func (s *subscriber) ended(ctx context.Context) error {
 	err := ctx.Err()

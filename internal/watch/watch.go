@@ -61,6 +61,10 @@ func (h *Hub) Run(ctx context.Context, w Watch, deliver Deliver) error {
 		s.metadata, s.metadataKey = md, fmt.Sprintf("%q", md)
 	}
 	defer s.leave()
+	// A select on these two would make all watches take their locks for each event.
+	wake := func() { signal(s.wake) }
+	defer context.AfterFunc(ctx, wake)()
+	defer s.epoch.AfterEnd(wake)()
 	c := consumer{subscriber: s}
 	for {
 		if err := s.ended(ctx); err != nil {
@@ -78,7 +82,7 @@ func (h *Hub) Run(ctx context.Context, w Watch, deliver Deliver) error {
 		case next.failure != nil:
 			err = c.recover(ctx, next.failure)
 		default:
-			s.wait(ctx)
+			<-s.wake
 		}
 		if err != nil {
 			return err

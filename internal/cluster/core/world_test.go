@@ -64,12 +64,11 @@ func settled(n int) *world {
 	return w
 }
 
-func (w *world) add(configured bool) *node {
+func (w *world) add(configured bool) {
 	id := uint64(len(w.nodes) + 1)
 	n := &node{Member: w.core.AddMember(fmt.Sprint("m", id), configured), cluster: 0xc1, id: id, latency: ms}
 	w.nodes = append(w.nodes, n)
 	w.dial(n, Main)
-	return n
 }
 
 func (w *world) dial(n *node, use Use) *link {

@@ -114,7 +114,7 @@ func (r *Run) Serve(ctx context.Context, request proto.Message) (proto.Message, 
 	}
 	_, isTxn := request.(*pb.TxnRequest)
 	_, isPut := request.(*pb.PutRequest)
-	if r.key == "" || !isTxn && !(isPut && r.StrikePuts) {
+	if struck := isTxn || isPut && r.StrikePuts; r.key == "" || !struck {
 		return r.apply(request)
 	}
 	for {
