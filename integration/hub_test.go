@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
-	"os"
 	"strings"
 	"sync"
 	"testing"
@@ -215,19 +214,13 @@ func TestLateWatchBehindAProxyOutlivesItsStreamsToken(t *testing.T) {
 
 func TestRestoreIsNoticedWithoutAReconnect(t *testing.T) {
 	c, _ := start(t)
-	m, backup := c.Members()[0], t.TempDir()
-	m.Stop()
-	require.NoError(t, os.CopyFS(backup, os.DirFS(m.DataDir())))
-	require.NoError(t, m.Restart())
+	restore := backUp(t, c.Members()[0])
 	s := open(t, viaProxy(t, c)) // which keeps our streams open throughout
 	w := watchInBackground(t, s, "k", store.WatchOptions{})
 	set(t, s, "k", "v")
 	w.next(t)
 
-	m.Stop()
-	require.NoError(t, os.RemoveAll(m.DataDir()))
-	require.NoError(t, os.CopyFS(m.DataDir(), os.DirFS(backup)))
-	require.NoError(t, m.Restart())
+	restore()
 	require.ErrorIs(t, second(w.until(t, hasEvents)), store.ErrFutureRevision)
 }
 

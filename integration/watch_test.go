@@ -239,20 +239,28 @@ func TestAbandonedWatchLeaksNothing(t *testing.T) {
 	eventually(t, "the watches' goroutines are gone", func() bool { return goleak.Find(baseline) == nil })
 }
 
-func TestRestoredClusterIsReported(t *testing.T) {
-	c, s := start(t)
-	m, backup := c.Members()[0], t.TempDir()
+// backUp copies m's data, and returns a function that puts the copy back.
+func backUp(t *testing.T, m *etcdtest.Member) (restore func()) {
+	backup := t.TempDir()
 	m.Stop()
 	require.NoError(t, os.CopyFS(backup, os.DirFS(m.DataDir())))
 	require.NoError(t, m.Restart())
+	return func() {
+		m.Stop()
+		require.NoError(t, os.RemoveAll(m.DataDir()))
+		require.NoError(t, os.CopyFS(m.DataDir(), os.DirFS(backup)))
+		require.NoError(t, m.Restart())
+	}
+}
+
+func TestRestoredClusterIsReported(t *testing.T) {
+	c, s := start(t)
+	restore := backUp(t, c.Members()[0])
 	w := watchInBackground(t, s, "k", store.WatchOptions{AfterRevision: 1})
 	set(t, s, "k", "v")
 	w.next(t)
 
-	m.Stop()
-	require.NoError(t, os.RemoveAll(m.DataDir()))
-	require.NoError(t, os.CopyFS(m.DataDir(), os.DirFS(backup)))
-	require.NoError(t, m.Restart())
+	restore()
 	require.ErrorIs(t, receive(t, w.ended), store.ErrFutureRevision)
 }
 

@@ -4,8 +4,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"strings"
-	"text/tabwriter"
 
 	"github.com/modrev-kv/modrev/bench/internal/load"
 )
@@ -49,12 +47,10 @@ func (o options) strikeAll(ctx context.Context, faults []load.Fault, progress io
 	return results, nil
 }
 
-func (r report) faultTable() string {
+func (r report) writeFaults(w io.Writer) {
 	if len(r.Faults) == 0 {
-		return ""
+		return
 	}
-	var text strings.Builder
-	w := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(w, "\nscenario\tclient\tcalls\terrors\tover 100 ms\tslowest s")
 	for _, result := range r.Faults {
 		name := result.Name
@@ -64,6 +60,4 @@ func (r report) faultTable() string {
 			name = ""
 		}
 	}
-	_ = w.Flush() // a Builder takes everything
-	return text.String()
 }

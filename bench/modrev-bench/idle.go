@@ -4,8 +4,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"strings"
-	"text/tabwriter"
 
 	"github.com/modrev-kv/modrev/bench/internal/load"
 )
@@ -41,16 +39,12 @@ func (o options) idleAll(ctx context.Context, idles []load.Idle, progress io.Wri
 	return results, nil
 }
 
-func (r report) idleTable() string {
+func (r report) writeIdle(w io.Writer) {
 	if len(r.Idle) == 0 {
-		return ""
+		return
 	}
-	var text strings.Builder
-	w := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(w, "\nscenario\tclient\tetcd's cores\tetcd's MiB\tclient's MiB")
 	for _, result := range r.Idle {
 		fmt.Fprintf(w, "%s\t%s\t%.3f\t%.0f\t%.0f\n", result.Name, result.Client, result.EtcdCores, result.EtcdBytes/(1<<20), result.ClientBytes/(1<<20))
 	}
-	_ = w.Flush() // a Builder takes everything
-	return text.String()
 }

@@ -63,7 +63,7 @@ func run(ctx context.Context, args []string, out, progress io.Writer) error {
 	if len(r.Results)+len(r.Faults)+len(r.Idle) == 0 {
 		return err
 	}
-	fmt.Fprint(out, r.table(), r.faultTable(), r.idleTable())
+	fmt.Fprint(out, r.tables())
 	fmt.Fprintln(progress, "results are in", o.out)
 	return errors.Join(err, r.save(o.out))
 }

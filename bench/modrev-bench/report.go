@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -72,12 +73,20 @@ func (r result) ratio(who load.Contender, of figure) spread {
 	return spreadOf(ratios)
 }
 
-func (r report) table() string {
-	if len(r.Results) == 0 {
-		return ""
-	}
+func (r report) tables() string {
 	var text strings.Builder
 	w := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
+	r.writeResults(w)
+	r.writeFaults(w)
+	r.writeIdle(w)
+	_ = w.Flush() // a Builder takes everything
+	return text.String()
+}
+
+func (r report) writeResults(w io.Writer) {
+	if len(r.Results) == 0 {
+		return
+	}
 	fmt.Fprintln(w, "scenario\tclient\tops/s\tp50 ms\tp99 ms\tCPU µs/op\tB/op\tallocs/op\tetcd µs/op\tthroughput (range)\tp50\tp99\tCPU\tbytes\tetcd's CPU")
 	for _, result := range r.Results {
 		name := result.Name
@@ -99,8 +108,6 @@ func (r report) table() string {
 			name = ""
 		}
 	}
-	_ = w.Flush() // a Builder takes everything
-	return text.String()
 }
 
 // benchstat returns every round in Go's benchmark format. Compare the clients
