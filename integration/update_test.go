@@ -176,3 +176,19 @@ func TestUpdateIsFairBetweenStores(t *testing.T) {
 	t.Log(crowds.Load(), "updates beside the newcomer's 30")
 	assert.Less(t, crowds.Load(), int64(30*32))
 }
+
+func TestFourStoresShareAHotKey(t *testing.T) {
+	c, _ := start(t)
+	stores := []*store.Store{open(t, c.Config()), open(t, c.Config()), open(t, c.Config()), open(t, c.Config())}
+	var done [4]atomic.Int64
+	var total atomic.Int64
+	concurrently(32, func(i int) {
+		for total.Load() < 600 && assert.NoError(t, second(stores[i%4].Update(within(t, patience), "n", increment, store.UpdateOptions{}))) {
+			done[i%4].Add(1)
+			total.Add(1)
+		}
+	})
+	for i := range done {
+		assert.Greater(t, done[i].Load(), int64(30), "a fifth of an even share")
+	}
+}
