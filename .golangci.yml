@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [interop]
+  build-tags: [kubeapiserver]
 linters:
   default: standard
   enable: [copyloopvar, errorlint, gocritic, misspell, nilerr, nolintlint, revive, unconvert, unparam, usetesting]

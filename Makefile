@@ -1,20 +1,23 @@
 BIN := $(CURDIR)/bin
 APISERVER := integration/apiserver
-MODULES := . $(APISERVER)
+CONTROLPLANE := integration/controlplane
+KUBE_APISERVER := integration/kube-apiserver
 
 # The race detector needs a C compiler. Without one, the tests run without it.
 RACE ?= $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 SOAK ?= 2m
 FUZZ ?= 20s
 COMPAT ?= 3.5.36 3.6.17
+KUBERNETES_COMPAT ?= v0.35.0 v0.36.0 v0.37.2
 LINT_VERSION := v2.15.0
 LINT := $(BIN)/golangci-lint-$(LINT_VERSION)
 APIDIFF_VERSION := v0.0.0-20261211212107-2c960c75c82f
 
-.PHONY: help demo quick test lint bench bench-apiserver soak fuzz compat interop apicheck
+.PHONY: help demo quick test lint bench bench-apiserver soak fuzz compat compat-etcd compat-kubernetes
+.PHONY: kube-apiserver bench-kube-apiserver kube-apiserver-builds interop apicheck
 
 help: ## list the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-21s %s\n", $$1, $$2 }' Makefile
 
 demo: ## a storage layer's day, on embedded etcd
 	go run ./examples/demo $(ARGS)
@@ -30,17 +33,18 @@ test: ## all tests, with the race detector
 	go test $(RACE) -short -parallel 8 ./integration
 	go test ./txn ./internal/update ./bench/... ./examples/...
 	go test -parallel 16 ./integration -shared
-	cd $(APISERVER) && go test $(RACE) ./...
+	cd $(CONTROLPLANE) && go test $(RACE) ./... ../apiserver/...
 
 # With the tests' flags, so that the two share what is compiled.
+lint: export GOFLAGS := $(shell go env GOFLAGS) $(RACE)
 lint: $(LINT) ## gofmt, go mod tidy and golangci-lint
 	@test -z "$$(gofmt -l .)" || { echo "not formatted:"; gofmt -l .; exit 1; }
-	for module in $(MODULES); do \
-		(cd $$module && go mod tidy -diff && GOFLAGS="$$(go env GOFLAGS) $(RACE)" $(LINT) run) || exit 1; \
-	done
+	for module in . $(APISERVER) $(CONTROLPLANE); do go -C $$module mod tidy -diff || exit 1; done
+	$(LINT) run
+	cd $(CONTROLPLANE) && $(LINT) run ./... ../apiserver/...
 
 $(LINT):
-	GOBIN=$(BIN) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
+	GOBIN=$(BIN) go install -race=false github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
 	mv $(BIN)/golangci-lint $@
 
 bench: ## modrev-bench and the other benchmarks; results in out/bench
@@ -48,7 +52,7 @@ bench: ## modrev-bench and the other benchmarks; results in out/bench
 	go test ./bench -run '^$$' -bench . -benchtime 200ms
 
 bench-apiserver: ## storage.Interface on modrev beside the stock one
-	cd $(APISERVER) && go test . -run '^$$' -bench . -benchtime 1x
+	cd $(CONTROLPLANE) && go test . -run '^$$' -bench . -benchtime 1x
 
 soak: ## the fault tests with fresh seeds, each for SOAK
 	seed=$$(date +%s); for shared in false true; do \
@@ -57,13 +61,15 @@ soak: ## the fault tests with fresh seeds, each for SOAK
 	done
 
 fuzz: ## each fuzz target for FUZZ
-	for package in ./internal/read ./internal/cluster ./store/mirror; do \
+	for package in ./internal/read ./internal/cluster ./store/mirror ./store/resource; do \
 		for target in $$(go test $$package -list '^Fuzz' | grep '^Fuzz'); do \
 			go test $$package -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZ) || exit 1; \
 		done; \
 	done
 
-compat: $(COMPAT:%=$(BIN)/etcd-%) ## the integration tests on older etcd, which it builds
+compat: compat-etcd compat-kubernetes ## the tests on older etcd, which it builds, and on each Kubernetes
+
+compat-etcd: $(COMPAT:%=$(BIN)/etcd-%)
 	for version in $(COMPAT); do \
 		ETCDTEST_BINARY=$(BIN)/etcd-$$version go test ./integration -count 1 -parallel 16 || exit 1; \
 	done
@@ -72,11 +78,33 @@ $(BIN)/etcd-%:
 	scratch=$$(mktemp -d) && trap 'rm -rf $$scratch' EXIT && cd $$scratch && go mod init scratch && \
 		go get go.etcd.io/etcd/server/v3@v$* && go build -mod=mod -o $@ go.etcd.io/etcd/server/v3
 
+# On a copy of go.mod, as if a user's module had asked for that version.
+compat-kubernetes:
+	scratch=$$(mktemp -d) && trap 'rm -rf $$scratch' EXIT && cd $(APISERVER) && \
+	for version in $(KUBERNETES_COMPAT); do \
+		cp go.mod go.sum $$scratch && go get -modfile $$scratch/go.mod k8s.io/apiserver@$$version && \
+		go test -modfile $$scratch/go.mod -mod=mod -count 1 ./... || exit 1; \
+	done
+
+KUBE_TEST := cd $(CONTROLPLANE) && go test . -tags kubeapiserver -count 1 -timeout 30m
+BOTH_BUILDS := -stock $(BIN)/kube-apiserver-stock -modrev $(BIN)/kube-apiserver-modrev
+
+kube-apiserver: kube-apiserver-builds $(LINT) ## build it on modrev, and drive it with the kubectl on PATH
+	cd $(KUBE_APISERVER) && go mod tidy -diff && $(LINT) run
+	$(KUBE_TEST) -v -run 'Kubectl|Interop' $(BOTH_BUILDS)
+
+bench-kube-apiserver: kube-apiserver-builds ## that server beside the stock one
+	$(KUBE_TEST) -run '^$$' -bench KubeAPIServer -benchtime 1x $(BOTH_BUILDS)
+
+kube-apiserver-builds:
+	go -C $(KUBE_APISERVER) build -o $(BIN)/kube-apiserver-modrev .
+	go -C $(KUBE_APISERVER) build -o $(BIN)/kube-apiserver-stock k8s.io/kubernetes/cmd/kube-apiserver
+
 interop: ## against the kube-apiserver on PATH
 	@command -v kube-apiserver >/dev/null || { echo "make interop needs kube-apiserver on PATH"; exit 1; }
-	cd $(APISERVER) && go test $(RACE) -tags interop -count 1 -v -run Interop .
+	$(KUBE_TEST) $(RACE) -v -run Interop
 
 apicheck: ## fail on an incompatible API change since BASE=<commit>
 	@test -n "$(BASE)" || { echo "usage: make apicheck BASE=<commit>"; exit 1; }
 	GOBIN=$(BIN) go install golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)
-	PATH="$(BIN):$$PATH" .ci/apicheck $(BASE) $(MODULES)
+	PATH="$(BIN):$$PATH" .ci/apicheck $(BASE) . $(APISERVER)

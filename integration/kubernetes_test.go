@@ -2,6 +2,7 @@ package integration
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"math/rand/v2"
@@ -125,6 +126,19 @@ func TestKubernetesNeverReportsItsOwnWriteAsAConflict(t *testing.T) {
 	_, err = client.Txn(t.Context()).Then(clientv3.OpPut("k", "3")).Commit()
 	require.Error(t, err)
 	assert.EqualValues(t, 3, get(t, s, "k").Version, "each was applied once")
+}
+
+func TestKubernetesTellsUnknownOutcomesOnRequest(t *testing.T) {
+	c, s := start(t)
+	client, marked := kubernetesClient(t, s).Kubernetes, store.MarkUnknownOutcomes(t.Context())
+	for key, ctx := range map[string]context.Context{"plain": t.Context(), "marked": marked} {
+		c.Members()[0].Link().DropReply()
+		_, err := client.OptimisticPut(ctx, key, nil, 0, kubernetes.PutOptions{})
+		require.Error(t, err)
+		assert.Equal(t, ctx == marked, errors.Is(err, store.ErrOutcomeUnknown), key)
+	}
+	_, err := client.OptimisticPut(marked, "refused", nil, 0, kubernetes.PutOptions{LeaseID: 1})
+	assert.Equal(t, rpctypes.ErrLeaseNotFound, err)
 }
 
 func TestKubernetesClientUsesOnlyTheStoresConnection(t *testing.T) {

@@ -261,7 +261,11 @@ func TestWritesShareARevisionOnlyAcrossGroups(t *testing.T) {
 	require.NoError(t, errors.Join(receive(t, done[0]), receive(t, done[1])))
 	assert.Equal(t, puts[0], puts[1])
 
-	for _, opts := range [][]store.Option{{store.WithSharedRevisionsAcross(nil)}, {store.WithSharedRevisionsAcross(path.Dir), store.WithSharedRevisions()}} {
+	for _, opts := range [][]store.Option{
+		{store.WithSharedRevisionsAcross(nil)},
+		{store.WithSharedRevisionsAcross(path.Dir), store.WithSharedRevisions()},
+		{store.WithSharedRevisionsAcross(path.Dir), store.WithSharedRevisionsAcross(path.Base)},
+	} {
 		require.ErrorIs(t, second(store.Open(t.Context(), cfg, opts...)), store.ErrInvalid)
 	}
 }

@@ -1,6 +1,8 @@
 package store
 
 import (
+	"context"
+
 	"go.etcd.io/etcd/client/v3/kubernetes"
 
 	"github.com/modrev-kv/modrev/internal/kube"
@@ -10,10 +12,10 @@ import (
 // through the Store. Closing it leaves the Store open.
 //
 // Its Kubernetes field behaves as etcd's does, call for call, and so differs
-// from the Store: responses carry the header's revision, errors are etcd's own
-// values and do not say whether an outcome is unknown, writes share a
-// revision only across groups, and Continue is a key. After an attempt of unknown outcome a write
-// returns success or an error, never a lost comparison.
+// from the Store: responses carry the header's revision, writes share a revision
+// only across groups, and Continue is a key. Errors are etcd's own values, and
+// tell an unknown outcome only under [MarkUnknownOutcomes]. After an attempt of
+// unknown outcome a write returns success or an error, never a lost comparison.
 //
 // Call through that field. The methods of the same names on the client itself
 // are etcd's: they get the Store's failover, but not its speed or its receipts.
@@ -22,4 +24,11 @@ func (s *Store) Kubernetes() (*kubernetes.Client, error) {
 		Config: s.cfg, Cluster: s.cluster, Getter: s.getter, Scanner: s.scanner, Commit: s.commitForAnyWatcher, Metrics: s.metrics,
 	})
 	return client, annotateCall("kubernetes", err)
+}
+
+// MarkUnknownOutcomes returns a context for the writes of a client from
+// [Store.Kubernetes]. Under it, the error of a write that may have been applied
+// is ErrOutcomeUnknown and wraps etcd's, so compare it with errors.Is.
+func MarkUnknownOutcomes(ctx context.Context) context.Context {
+	return kube.MarkUnknownOutcomes(ctx)
 }

@@ -56,6 +56,9 @@ func WithSharedRevisionsAcross(group func(key string) string) Option {
 		if group == nil {
 			return fault.Invalid("nil group function")
 		}
+		if s.group != nil {
+			return fault.Invalid("WithSharedRevisionsAcross is given twice")
+		}
 		s.group = group
 		return nil
 	}}

@@ -1,6 +1,6 @@
 // Package apiserver puts k8s.io/apiserver's storage on a modrev Store.
 //
-// [Options.ApplyTo] does it for a whole generic API server, from the usual
+// [Options.Open] returns a [Storage] for a whole API server, from the usual
 // flags. [Backend] gives a storage.Interface to programs that want only that.
 // Either way the storage logic is Kubernetes' own, and so is what is stored.
 package apiserver
@@ -8,10 +8,10 @@ package apiserver
 import (
 	"cmp"
 	"context"
+	"path"
 	"sync"
 	"time"
 
-	"go.etcd.io/etcd/client/v3/kubernetes"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apiserver/pkg/features"
 	"k8s.io/apiserver/pkg/storage"
@@ -28,28 +28,41 @@ import (
 
 // Backend is what the resources on one etcd cluster share: a Store and a compactor.
 type Backend struct {
-	store     *store.Store
-	client    *kubernetes.Client // the compactor's
-	compactor interface {
-		etcd3.Compactor
-		Stop()
-	}
+	store         *store.Store
+	groups        *prefixGroups   // nil unless revisions are shared
+	compactor     etcd3.Compactor // may be nil
+	stopCompactor func()
 }
 
 // NewBackend starts Kubernetes' compactor on s. With an interval of 0 that only
-// follows the compactions of others.
+// follows the compactions of others, for which it must read compact_rev_key.
 func NewBackend(s *store.Store, compactionInterval time.Duration) (*Backend, error) {
-	client, err := s.Kubernetes()
-	if err != nil {
+	b := &Backend{store: s}
+	if err := b.startCompactor(compactionInterval); err != nil {
 		return nil, err
 	}
-	return &Backend{s, client, etcd3.NewCompactor(client.Client, compactionInterval, clock.RealClock{}, nil)}, nil
+	return b, nil
+}
+
+func (b *Backend) startCompactor(interval time.Duration) error {
+	client, err := b.store.Kubernetes()
+	if err != nil {
+		return err
+	}
+	compactor := etcd3.NewCompactor(client.Client, interval, clock.RealClock{}, nil)
+	b.compactor = compactor
+	b.stopCompactor = func() {
+		compactor.Stop()
+		_ = client.Close() // fails only if already closed
+	}
+	return nil
 }
 
 // Close stops the compactor. It leaves the Store open.
 func (b *Backend) Close() {
-	b.compactor.Stop()
-	_ = b.client.Close() // fails only if already closed
+	if b.stopCompactor != nil {
+		b.stopCompactor()
+	}
 }
 
 // NewStorage is storagebackend/factory.Create on the Backend's Store, so it
@@ -60,40 +73,31 @@ func (b *Backend) NewStorage(cfg storagebackend.ConfigForResource, newFunc, newL
 	if err != nil {
 		return nil, nil, err
 	}
-	client.KV, client.Kubernetes = etcd3.NewETCDLatencyTracker(client.KV), timed{client.Kubernetes}
+	client.KV = etcd3.NewETCDLatencyTracker(client.KV)
+	client.Kubernetes = serverClient{client.Kubernetes, b.groups}
+	b.groups.add(path.Join("/", cfg.Prefix, resourcePrefix))
 
-	r := resource{cfg, newFunc, newListFunc, resourcePrefix}
-	r.Transformer = cmp.Or[value.Transformer](r.Transformer, identity.NewEncryptCheckTransformer())
+	transformer := cmp.Or[value.Transformer](cfg.Transformer, identity.NewEncryptCheckTransformer())
 	decoder := etcd3.NewDefaultDecoder(cfg.Codec, storage.APIObjectVersioner{})
-	if !feature.DefaultFeatureGate.Enabled(features.AllowUnsafeMalformedObjectDeletion) {
-		return b.open(client, r, decoder)
+	unsafeDeletion := feature.DefaultFeatureGate.Enabled(features.AllowUnsafeMalformedObjectDeletion)
+	if unsafeDeletion {
+		transformer = etcd3.WithCorruptObjErrorHandlingTransformer(transformer)
+		decoder = etcd3.WithCorruptObjErrorHandlingDecoder(decoder)
 	}
-	r.Transformer = etcd3.WithCorruptObjErrorHandlingTransformer(r.Transformer)
-	s, destroy, err := b.open(client, r, etcd3.WithCorruptObjErrorHandlingDecoder(decoder))
-	if err != nil {
-		return nil, nil, err
-	}
-	return etcd3.NewStoreWithUnsafeCorruptObjectDeletion(s, cfg.GroupResource), destroy, nil
-}
-
-type resource struct {
-	storagebackend.ConfigForResource
-	newObject, newList func() runtime.Object
-	keyPrefix          string
-}
-
-// open takes over client.
-func (b *Backend) open(client *kubernetes.Client, r resource, decoder etcd3.Decoder) (storage.Interface, factory.DestroyFunc, error) {
-	s, err := etcd3.New(client, b.compactor, r.Codec, r.newObject, r.newList, r.Prefix, r.keyPrefix,
-		r.GroupResource, r.Transformer, r.LeaseManagerConfig, decoder, storage.APIObjectVersioner{})
+	s, err := etcd3.New(client, b.compactor, cfg.Codec, newFunc, newListFunc, cfg.Prefix, resourcePrefix,
+		cfg.GroupResource, transformer, cfg.LeaseManagerConfig, decoder, storage.APIObjectVersioner{})
 	if err != nil {
 		_ = client.Close()
 		return nil, nil, err
 	}
-	return s, sync.OnceFunc(func() {
+	destroy := sync.OnceFunc(func() {
 		s.Close()
 		_ = client.Close()
-	}), nil
+	})
+	if unsafeDeletion {
+		return etcd3.NewStoreWithUnsafeCorruptObjectDeletion(s, cfg.GroupResource), destroy, nil
+	}
+	return s, destroy, nil
 }
 
 // check makes a linearizable read, as the stock health check does.

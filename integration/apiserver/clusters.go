@@ -2,7 +2,6 @@ package apiserver
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"slices"
@@ -14,7 +13,6 @@ import (
 	"go.opentelemetry.io/contrib/instrumentation/google.golang.org/grpc/otelgrpc/filters"
 	"google.golang.org/grpc"
 	"k8s.io/apiserver/pkg/server/egressselector"
-	"k8s.io/apiserver/pkg/storage/etcd3/metrics"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
 	"k8s.io/component-base/tracing"
 
@@ -25,58 +23,84 @@ import (
 const dialTimeout, keepAliveTime, keepAliveTimeout = 20 * time.Second, 30 * time.Second, 10 * time.Second
 
 // clusters has a Backend for each set of servers. The first is the default.
-type clusters struct{ all []cluster }
+type clusters []cluster
 
 type cluster struct {
 	*Backend
-	servers  []string
-	borrowed bool // its Store is the caller's to close
+	servers []string
+	// borrowed is set for Options.Store, which is the caller's to close.
+	borrowed bool
 }
 
 func sameServers(a, b []string) bool {
 	return slices.Equal(slices.Sorted(slices.Values(a)), slices.Sorted(slices.Values(b)))
 }
 
-func (c *clusters) find(servers []string) *Backend {
-	for _, known := range c.all {
-		if sameServers(known.servers, servers) {
-			return known.Backend
+func (c cluster) serves(servers []string) bool {
+	if !c.borrowed {
+		return sameServers(c.servers, servers)
+	}
+	// It takes the place of an empty --etcd-servers, and may know only some members.
+	return len(servers) == 0 || slices.ContainsFunc(servers, func(s string) bool { return slices.Contains(c.servers, s) })
+}
+
+func (cs clusters) find(servers []string) *Backend {
+	for _, c := range cs {
+		if c.serves(servers) {
+			return c.Backend
 		}
 	}
 	return nil
 }
 
-// add serves cfg's servers from s, or from a new Store if s is nil.
-func (c *clusters) add(ctx context.Context, cfg storagebackend.Config, s *store.Store, opts []store.Option) error {
-	if c.find(cfg.Transport.ServerList) != nil {
-		return nil
+// borrow adds the cluster that s is open on.
+func (cs *clusters) borrow(s *store.Store, compactionInterval time.Duration) error {
+	client, err := s.Kubernetes()
+	if err != nil {
+		return err
 	}
-	added := cluster{servers: cfg.Transport.ServerList, borrowed: s != nil}
-	if s == nil {
-		clientConfig, err := clientConfig(cfg.Transport)
-		if err != nil {
-			return err
-		}
-		s, err = store.Open(ctx, clientConfig, opts...)
-		if err != nil {
-			return err
-		}
-	}
-	var err error
-	added.Backend, err = NewBackend(s, cfg.CompactionInterval)
-	if err == nil {
-		c.all = append(c.all, added)
-	} else if !added.borrowed {
-		err = errors.Join(err, s.Close())
-	}
-	return err
+	defer func() { _ = client.Close() }()
+	return cs.add(cluster{Backend: &Backend{store: s}, servers: client.Endpoints(), borrowed: true}, compactionInterval)
 }
 
-func (c *clusters) close() {
-	for _, known := range c.all {
-		known.Close()
-		if !known.borrowed {
-			_ = known.store.Close() // it has no error to report
+// open adds the cluster of cfg's servers, unless it is there.
+func (cs *clusters) open(ctx context.Context, cfg storagebackend.Config, o Options) error {
+	if cs.find(cfg.Transport.ServerList) != nil {
+		return nil
+	}
+	client, err := clientConfig(cfg.Transport)
+	if err != nil {
+		return err
+	}
+	opts, err := serverTelemetry()
+	if err != nil {
+		return err
+	}
+	b := &Backend{}
+	if o.ShareRevisions {
+		b.groups = newPrefixGroups()
+		opts = append(opts, store.WithSharedRevisionsAcross(b.groups.of))
+	}
+	b.store, err = store.Open(ctx, client, append(opts, o.StoreOptions...)...)
+	if err != nil {
+		return err
+	}
+	return cs.add(cluster{Backend: b, servers: cfg.Transport.ServerList}, cfg.CompactionInterval)
+}
+
+func (cs *clusters) add(c cluster, compactionInterval time.Duration) error {
+	*cs = append(*cs, c)
+	if compactionInterval == 0 {
+		return nil
+	}
+	return c.startCompactor(compactionInterval)
+}
+
+func (cs clusters) close() {
+	for _, c := range cs {
+		c.Close()
+		if !c.borrowed {
+			_ = c.store.Close() // it has no error to report
 		}
 	}
 }
@@ -106,27 +130,3 @@ func clientConfig(t storagebackend.TransportConfig) (cfg clientv3.Config, err er
 	}
 	return cfg, err
 }
-
-func (c *clusters) monitors() ([]metrics.Monitor, error) {
-	monitors := make([]metrics.Monitor, len(c.all))
-	for i, known := range c.all {
-		monitors[i] = sizeMonitor{known.store}
-	}
-	return monitors, nil
-}
-
-// sizeMonitor feeds apiserver_storage_size_bytes.
-type sizeMonitor struct{ store *store.Store }
-
-func (m sizeMonitor) Monitor(ctx context.Context) (metrics.StorageMetrics, error) {
-	status, err := m.store.Status(ctx)
-	for _, member := range status.Members {
-		if member.DBSize > 0 {
-			return metrics.StorageMetrics{Size: member.DBSize}, nil
-		}
-		err = errors.Join(err, member.Err)
-	}
-	return metrics.StorageMetrics{}, err
-}
-
-func (sizeMonitor) Close() error { return nil }

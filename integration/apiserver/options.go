@@ -5,26 +5,19 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/http"
-	"path"
 	"slices"
-	"sync"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apiserver/pkg/server"
-	"k8s.io/apiserver/pkg/server/healthz"
 	"k8s.io/apiserver/pkg/server/options"
-	"k8s.io/apiserver/pkg/server/options/encryptionconfig"
-	encryptionmetrics "k8s.io/apiserver/pkg/server/options/encryptionconfig/metrics"
 	serverstorage "k8s.io/apiserver/pkg/server/storage"
-	"k8s.io/apiserver/pkg/storage/etcd3/metrics"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
+	"k8s.io/klog/v2"
 
 	"github.com/modrev-kv/modrev/store"
 )
 
-// Options put a generic API server on modrev.
+// Options put an API server on modrev.
 type Options struct {
 	// Etcd holds the server's --etcd-*, watch cache and encryption flags.
 	Etcd *options.EtcdOptions
@@ -32,160 +25,136 @@ type Options struct {
 	// It may be nil. Its settings for a cluster outrank the flags, and it must
 	// itself place resources as --etcd-servers-overrides says.
 	StorageFactory serverstorage.StorageFactory
-	// Store, if not nil, takes the place of --etcd-servers. It stays yours to close.
+	// Store, if not nil, takes the place of --etcd-servers, and serves whatever
+	// names one of its endpoints. It stays yours to close.
 	Store *store.Store
-	// StoreOptions are for the Stores that ApplyTo opens.
+	// StoreOptions are for the Stores that Open opens. Unless they say otherwise,
+	// those log through klog and put their metrics on the server's /metrics.
 	StoreOptions []store.Option
+	// ShareRevisions sends concurrent writes to different resources in one
+	// transaction. It excludes Store, and needs the etcd that
+	// store.WithSharedRevisions does.
+	ShareRevisions bool
 }
 
-// ApplyTo takes the place of Etcd.ApplyTo. It opens a Store for --etcd-servers
-// and for each cluster in --etcd-servers-overrides, starts their compactors, and
-// gives c its RESTOptionsGetter and health checks. A setting that it cannot
-// honour is refused by name.
+// ApplyTo takes the place of Etcd.ApplyTo, for a server that has one
+// RESTOptionsGetter. It is Open and then [Storage.ApplyTo], and replaces any
+// getter that c has. A server that serves custom resources has a second getter,
+// which this would leave on the stock client: use Open.
 //
 // ctx bounds only the opening. Call stop once the server has shut down.
 func (o Options) ApplyTo(ctx context.Context, c *server.Config) (stop func(), err error) {
-	opened := &clusters{}
-	if err := o.applyTo(ctx, c, opened); err != nil {
-		opened.close()
-		return nil, fmt.Errorf("modrev storage: %w", err)
+	s, err := o.Open(ctx)
+	if err != nil {
+		return nil, err
 	}
-	return sync.OnceFunc(opened.close), nil
+	if c != nil {
+		c.RESTOptionsGetter = nil
+	}
+	if err := s.ApplyTo(c); err != nil {
+		s.Close()
+		return nil, err
+	}
+	return s.Close, nil
 }
 
-func (o Options) applyTo(ctx context.Context, c *server.Config, opened *clusters) error {
-	if o.Etcd == nil || c == nil {
-		return errors.New("Options.Etcd and the server's Config must not be nil")
-	}
-	etcd := *o.Etcd
-	overrides, _ := options.ParseEtcdServersOverrides(etcd.EtcdServersOverrides) // newGetter reports a bad one
-	g, err := o.newGetter(overrides, opened)
+// Open opens a Store for --etcd-servers and for each other cluster that
+// --etcd-servers-overrides or the StorageFactory names, and starts their
+// compactors. A setting that it cannot honour is refused by name.
+//
+// ctx bounds only the opening.
+func (o Options) Open(ctx context.Context) (*Storage, error) {
+	overrides, err := o.check()
 	if err != nil {
-		return err
+		return nil, annotate(err)
 	}
-	etcd.StorageConfig.StorageObjectCountTracker = cmp.Or(etcd.StorageConfig.StorageObjectCountTracker, c.StorageObjectCountTracker)
-	factory := cmp.Or[serverstorage.StorageFactory](o.StorageFactory, &options.SimpleStorageFactory{StorageConfig: etcd.StorageConfig})
-	if err := o.open(ctx, factory, overrides, opened); err != nil {
-		return err
+	etcd := *o.Etcd // later changes to the flags must not count for only some
+	o.Etcd = &etcd
+	s := &Storage{options: o, overrides: overrides}
+	if err := s.open(ctx); err != nil {
+		s.Close()
+		return nil, annotate(err)
 	}
-
-	// The stock checks would dial etcd for themselves. Skipping them skips the
-	// KMS checks too, so those are added here.
-	kmsChecks, err := loadStaticEncryption(etcd, c)
-	if err != nil {
-		return err
-	}
-	hadTransformers := c.ResourceTransformers != nil
-	etcd.SkipHealthEndpoints = true
-	if err := etcd.ApplyWithStorageFactoryTo(factory, c); err != nil {
-		return err
-	}
-	if reloading, ok := c.ResourceTransformers.(healthz.HealthChecker); ok && !hadTransformers {
-		kmsChecks = append(kmsChecks, reloading)
-	}
-	if !o.Etcd.SkipHealthEndpoints {
-		c.HealthzChecks, c.ReadyzChecks = append(c.HealthzChecks, kmsChecks...), append(c.ReadyzChecks, kmsChecks...)
-		addHealthChecks(c, etcd.StorageConfig, overrides, opened)
-	}
-	metrics.SetStorageMonitorGetter(opened.monitors)
-	g.stock, c.RESTOptionsGetter = c.RESTOptionsGetter, g
-	return nil
+	return s, nil
 }
 
-// newGetter checks the flags.
-func (o Options) newGetter(overrides []options.EtcdServerOverride, opened *clusters) (*getter, error) {
+func annotate(err error) error { return fmt.Errorf("modrev storage: %w", err) }
+
+// check returns the parsed --etcd-servers-overrides.
+func (o Options) check() ([]options.EtcdServerOverride, error) {
+	if o.Etcd == nil {
+		return nil, errors.New("Options.Etcd must not be nil")
+	}
 	etcd := *o.Etcd
 	t := &etcd.StorageConfig.Transport
-	if o.Store != nil {
-		if len(t.ServerList) > 0 {
-			return nil, errors.New("--etcd-servers cannot be honoured together with Options.Store")
-		}
-		t.ServerList = []string{"Options.Store"} // for Validate, which wants some
-	}
-	if (t.CertFile == "") != (t.KeyFile == "") {
+	switch {
+	case (t.CertFile == "") != (t.KeyFile == ""):
 		return nil, errors.New("--etcd-certfile and --etcd-keyfile must be given together")
+	case o.Store == nil:
+	case len(t.ServerList) > 0:
+		return nil, errors.New("--etcd-servers cannot be honoured together with Options.Store")
+	case o.ShareRevisions:
+		return nil, errors.New("Options.ShareRevisions cannot be honoured together with Options.Store")
+	default:
+		t.ServerList = []string{"Options.Store"} // for Validate, which wants some
 	}
 	if err := errors.Join(etcd.Validate()...); err != nil {
 		return nil, err
 	}
-	sizes, err := options.ParseWatchCacheSizes(etcd.WatchCacheSizes)
-	if err != nil {
+	if _, err := options.ParseWatchCacheSizes(etcd.WatchCacheSizes); err != nil {
 		return nil, fmt.Errorf("--watch-cache-sizes: %w", err)
 	}
-	g := &getter{clusters: opened, overrides: map[schema.GroupResource][]string{}, factoryPlaces: o.StorageFactory != nil}
-	g.cached = func(r schema.GroupResource) bool {
-		size, listed := sizes[r]
-		return etcd.EnableWatchCache && (!listed || size > 0)
-	}
+	overrides, err := options.ParseEtcdServersOverrides(etcd.EtcdServersOverrides)
+	named := map[schema.GroupResource]bool{}
 	for _, override := range overrides {
-		if g.overrides[override.GroupResource] != nil {
+		if named[override.GroupResource] {
 			return nil, fmt.Errorf("--etcd-servers-overrides names %s twice", override.GroupResource)
 		}
-		g.overrides[override.GroupResource] = override.Servers
+		named[override.GroupResource] = true
 	}
-	return g, nil
+	return overrides, err
 }
 
-func (o Options) open(ctx context.Context, factory serverstorage.StorageFactory, overrides []options.EtcdServerOverride, opened *clusters) error {
-	configs := factory.Configs()
+func (s *Storage) open(ctx context.Context) error {
+	o, flags := s.options, s.options.Etcd.StorageConfig
+	var configs []storagebackend.Config // the first is the factory's default
+	if o.StorageFactory != nil {
+		configs = o.StorageFactory.Configs()
+	}
 	configOf := func(servers []string) storagebackend.Config {
-		for _, cfg := range configs {
-			if sameServers(cfg.Transport.ServerList, servers) {
-				return cfg
-			}
+		if i := slices.IndexFunc(configs, func(c storagebackend.Config) bool { return sameServers(c.Transport.ServerList, servers) }); i >= 0 {
+			return configs[i]
 		}
-		cfg := o.Etcd.StorageConfig
+		cfg := flags
 		cfg.Transport.ServerList = servers
 		return cfg
 	}
-	if err := opened.add(ctx, configOf(o.Etcd.StorageConfig.Transport.ServerList), o.Store, o.StoreOptions); err != nil {
+
+	if o.Store != nil {
+		cfg := append(configs, flags)[0]
+		if err := s.clusters.borrow(o.Store, cfg.CompactionInterval); err != nil {
+			return fmt.Errorf("Options.Store: %w", err)
+		}
+		if s.clusters.find(cfg.Transport.ServerList) == nil {
+			return fmt.Errorf("Options.StorageFactory has the servers %q, none of which is an endpoint of Options.Store", cfg.Transport.ServerList)
+		}
+	} else if err := s.clusters.open(ctx, configOf(flags.Transport.ServerList), o); err != nil {
 		return fmt.Errorf("--etcd-servers: %w", err)
 	}
-	for _, override := range overrides {
-		if err := opened.add(ctx, configOf(override.Servers), nil, o.StoreOptions); err != nil {
+	for _, override := range s.overrides {
+		if err := s.clusters.open(ctx, configOf(override.Servers), o); err != nil {
 			return fmt.Errorf("--etcd-servers-overrides for %s: %w", override.GroupResource, err)
 		}
 	}
 	for _, cfg := range configs {
-		if err := opened.add(ctx, cfg, nil, o.StoreOptions); err != nil {
+		if err := s.clusters.open(ctx, cfg, o); err != nil {
 			return fmt.Errorf("the storage factory's servers: %w", err)
 		}
 	}
+
+	tlsFiles := cmp.Or(flags.Transport.CertFile, flags.Transport.TrustedCAFile)
+	if o.Store != nil && len(s.clusters) == 1 && (len(o.StoreOptions) > 0 || tlsFiles != "") {
+		klog.Warning("modrev storage: Options.StoreOptions, --etcd-cafile and --etcd-certfile have no effect, since Options.Store serves everything")
+	}
 	return nil
-}
-
-// loadStaticEncryption returns the health checks of the KMS plugins. A
-// configuration that reloads is left to the stock code.
-func loadStaticEncryption(etcd options.EtcdOptions, c *server.Config) ([]healthz.HealthChecker, error) {
-	if c.ResourceTransformers != nil || etcd.EncryptionProviderConfigFilepath == "" || etcd.EncryptionProviderConfigAutomaticReload {
-		return nil, nil
-	}
-	loaded, err := encryptionconfig.LoadEncryptionConfig(wait.ContextForChannel(c.DrainedNotify()), etcd.EncryptionProviderConfigFilepath, false, c.APIServerID)
-	if err != nil {
-		return nil, fmt.Errorf("--encryption-provider-config: %w", err)
-	}
-	encryptionmetrics.RecordEncryptionConfigLastConfigInfo(c.APIServerID, loaded.EncryptionFileContentHash)
-	c.ResourceTransformers = encryptionconfig.StaticTransformers(loaded.Transformers)
-	return loaded.HealthChecks, nil
-}
-
-// addHealthChecks uses the stock checks' names, which probes and alerts rely on.
-func addHealthChecks(c *server.Config, cfg storagebackend.Config, overrides []options.EtcdServerOverride, opened *clusters) {
-	key := path.Join("/", cfg.Prefix, "health")
-	add := func(b *Backend, live, ready string) {
-		c.AddHealthChecks(healthz.NamedGroupedCheck(live, "etcd", func(r *http.Request) error {
-			return b.check(r.Context(), key, cmp.Or(cfg.HealthcheckTimeout, storagebackend.DefaultHealthcheckTimeout))
-		}))
-		c.AddReadyzChecks(healthz.NamedGroupedCheck(ready, "etcd-readiness", func(r *http.Request) error {
-			return b.check(r.Context(), key, cmp.Or(cfg.ReadycheckTimeout, storagebackend.DefaultReadinessTimeout))
-		}))
-	}
-	add(opened.find(cfg.Transport.ServerList), "etcd", "etcd-readiness")
-	var numbered []*Backend
-	for _, override := range overrides {
-		if b := opened.find(override.Servers); !slices.Contains(numbered, b) {
-			add(b, fmt.Sprint("etcd-override-", len(numbered)), fmt.Sprint("etcd-override-readiness-", len(numbered)))
-			numbered = append(numbered, b)
-		}
-	}
 }

@@ -5,62 +5,58 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	examplev1 "k8s.io/apiserver/pkg/apis/example/v1"
 	"k8s.io/apiserver/pkg/server"
 	"k8s.io/apiserver/pkg/server/options"
-	"k8s.io/apiserver/pkg/storage"
-	"k8s.io/apiserver/pkg/storage/cacher"
-	"k8s.io/apiserver/pkg/storage/storagebackend"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/store"
 )
 
-func TestOwnStoreAndWatchCacheByResource(t *testing.T) {
+func TestOwnStoreServesEverythingAndStaysOpen(t *testing.T) {
 	c := etcdtest.New(t)
-	s, err := store.Open(t.Context(), c.Config())
-	require.NoError(t, err)
-	defer func() { _ = s.Close() }()
-	etcd := etcdOptions(c)
-	etcd.StorageConfig.Transport.ServerList, etcd.WatchCacheSizes = nil, []string{"events#0"}
-	cfg := server.NewConfig(codecs)
-	stop, err := Options{Etcd: etcd, Store: s}.ApplyTo(t.Context(), cfg)
-	require.NoError(t, err)
-
-	for name, wantCache := range map[string]bool{"pods": true, "events": false} {
-		opts, err := cfg.RESTOptionsGetter.GetRESTOptions(schema.GroupResource{Resource: name}, newPod())
+	s := openStore(t, c)
+	etcd, withServers := etcdOptions(c), etcdOptions(c)
+	etcd.StorageConfig.Transport.ServerList = nil
+	for _, o := range []Options{
+		{Etcd: etcd, Store: s},
+		{Etcd: etcd, Store: s, StorageFactory: &options.SimpleStorageFactory{StorageConfig: etcd.StorageConfig}},
+		{Etcd: etcd, Store: s, StorageFactory: &options.SimpleStorageFactory{StorageConfig: withServers.StorageConfig}},
+	} {
+		storage, cfg := opened(t, o), server.NewConfig(codecs)
+		require.NoError(t, storage.ApplyTo(cfg))
+		_, err := cfg.RESTOptionsGetter.GetRESTOptions(schema.GroupResource{Resource: "pods"}, newPod())
 		require.NoError(t, err)
-		key := func(o runtime.Object) (string, error) { return storage.NamespaceKeyFunc("/"+name, o) }
-		decorated, destroy, err := opts.Decorator(opts.StorageConfig, "/"+name, key, newPod, newPodList, storage.DefaultNamespaceScopedAttr, nil, nil)
+		assert.Len(t, storage.clusters, 1)
+		storage.Close()
+		_, err = s.Revision(t.Context())
 		require.NoError(t, err)
-		_, cached := decorated.(*cacher.CacheDelegator)
-		assert.Equal(t, wantCache, cached, name)
-		destroy()
 	}
-	stop()
-	_, err = s.Revision(t.Context())
-	require.NoError(t, err, "the Store is still its owner's")
-
-	etcd.StorageConfig.Transport.ServerList = []string{"127.0.0.1:1"}
-	_, err = Options{Etcd: etcd, Store: s}.ApplyTo(t.Context(), cfg)
-	require.ErrorContains(t, err, "--etcd-servers")
 }
 
-func etcdOptions(c *etcdtest.Cluster, overrides ...string) *options.EtcdOptions {
-	etcd := options.NewEtcdOptions(storagebackend.NewDefaultConfig("/registry", codecs.LegacyCodec(examplev1.SchemeGroupVersion)))
-	etcd.StorageConfig.Transport.ServerList, etcd.EtcdServersOverrides = c.Config().Endpoints, overrides
-	return etcd
+func TestWhatAnOwnStoreWouldBypassIsRefused(t *testing.T) {
+	c := etcdtest.New(t)
+	s := openStore(t, c)
+	etcd, elsewhere := etcdOptions(c), etcdOptions(c)
+	etcd.StorageConfig.Transport.ServerList, elsewhere.StorageConfig.Transport.ServerList = nil, []string{"127.0.0.1:1"}
+	for setting, o := range map[string]Options{
+		"--etcd-servers":            {Etcd: elsewhere, Store: s},
+		"ShareRevisions":            {Etcd: etcd, Store: s, ShareRevisions: true},
+		"StorageFactory":            {Etcd: etcd, Store: s, StorageFactory: &options.SimpleStorageFactory{StorageConfig: elsewhere.StorageConfig}},
+		"WithSharedRevisions":       {Etcd: etcdOptions(c), ShareRevisions: true, StoreOptions: []store.Option{store.WithSharedRevisions()}},
+		"Options.Etcd must not be ": {},
+	} {
+		_, err := o.Open(t.Context())
+		require.ErrorContains(t, err, setting)
+	}
 }
 
-func applied(t *testing.T, o Options) *server.Config {
-	t.Helper()
-	cfg := server.NewConfig(codecs)
-	stop, err := o.ApplyTo(t.Context(), cfg)
-	require.NoError(t, err)
-	t.Cleanup(stop)
-	return cfg
+func TestNoCompactorWithoutAnInterval(t *testing.T) {
+	etcd := etcdOptions(etcdtest.New(t))
+	assert.NotNil(t, opened(t, Options{Etcd: etcd}).clusters[0].compactor)
+	etcd.StorageConfig.CompactionInterval, etcd.EnableWatchCache = 0, false
+	assert.Nil(t, opened(t, Options{Etcd: etcd}).clusters[0].compactor)
+	assert.Zero(t, podsAs(t, applied(t, Options{Etcd: etcd}).RESTOptionsGetter, "pods").CompactRevision())
 }
 
 func TestOverridesPlaceResourcesAndNumberTheirChecks(t *testing.T) {

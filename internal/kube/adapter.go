@@ -2,6 +2,7 @@ package kube
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"strings"
@@ -103,14 +104,27 @@ func (a *adapter) write(ctx context.Context, verb string, w txn.Write, getOnFail
 	}
 	call := a.Metrics.Begin(verb)
 	var result txn.Result
+	var unknown bool
 	err := whileOpen(ctx, a.client, func(ctx context.Context) (err error) {
 		result, err = a.Commit(ctx, txn.Request{Writes: []txn.Write{w}, GetOnFailure: getOnFailure})
 		call.EndWrite(ctx, result.Succeeded, err)
+		unknown = errors.Is(err, fault.ErrOutcomeUnknown)
 		return err
 	})
+	if unknown && ctx.Value(markUnknownKey{}) != nil {
+		return kubernetes.PutResponse{}, fault.Unknown(rpctypes.Error(err))
+	}
 	response := kubernetes.PutResponse{Succeeded: result.Succeeded, Revision: result.Revision}
 	if len(result.Current) > 0 {
 		response.KV = result.Current[0]
 	}
 	return response, rpctypes.Error(err)
+}
+
+type markUnknownKey struct{}
+
+// MarkUnknownOutcomes makes writes under the context report ErrOutcomeUnknown.
+// They do not by default, because users of etcd's client compare errors with ==.
+func MarkUnknownOutcomes(ctx context.Context) context.Context {
+	return context.WithValue(ctx, markUnknownKey{}, true)
 }

@@ -28,6 +28,7 @@ import (
 
 	"github.com/modrev-kv/modrev/integration/apiserver"
 	"github.com/modrev-kv/modrev/integration/etcdtest"
+	"github.com/modrev-kv/modrev/store"
 )
 
 func main() {
@@ -63,7 +64,8 @@ func run(ctx context.Context, args []string) error {
 	cfg.OpenAPIV3Config = server.DefaultOpenAPIV3Config(definitions, openapi.NewDefinitionNamer(scheme))
 
 	// This takes the place of etcd.ApplyTo(cfg), and is all that modrev needs.
-	stop, err := apiserver.Options{Etcd: etcd}.ApplyTo(ctx, cfg)
+	receipts := store.WithReceipts("/modrev/receipts/")
+	stop, err := apiserver.Options{Etcd: etcd, StoreOptions: []store.Option{receipts}}.ApplyTo(ctx, cfg)
 	if err != nil {
 		return err
 	}

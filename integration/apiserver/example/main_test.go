@@ -162,6 +162,15 @@ func TestServesWhileAMemberIsFrozen(t *testing.T) {
 	}
 }
 
+func TestReceiptsSettleALostReply(t *testing.T) {
+	c := etcdtest.New(t)
+	r := serve(t, servers(c))
+	r.create(t, "a") // makes the receipt's slot
+	dropped := c.Members()[0].Link().DropReply()
+	r.create(t, "b")
+	<-dropped
+}
+
 func TestTLSEncryptionOverridesAndHealth(t *testing.T) {
 	main, other := etcdtest.New(t, etcdtest.WithTLS()), etcdtest.New(t)
 	ca, cert, key := main.TLSFiles()
@@ -183,6 +192,7 @@ func TestTLSEncryptionOverridesAndHealth(t *testing.T) {
 	metrics, err := r.http.Get().AbsPath("/metrics").DoRaw(t.Context())
 	require.NoError(t, err)
 	assert.Contains(t, string(metrics), `apiserver_storage_size_bytes{storage_cluster_id="etcd-1"}`)
+	assert.Contains(t, string(metrics), `modrev_operation_duration_seconds_count{operation="put",result="ok"}`)
 	assert.Regexp(t, "(?m)^apiserver_encryption_config_controller_last_config_info", string(metrics))
 
 	other.Members()[0].Stop()

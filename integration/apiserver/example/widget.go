@@ -83,12 +83,16 @@ func definitions(common.ReferenceCallback) map[string]common.OpenAPIDefinition {
 
 func newWidgetStorage(scheme *runtime.Scheme, getter generic.RESTOptionsGetter) (*registry.Store, error) {
 	rules := anythingGoes{scheme, names.SimpleNameGenerator}
+	updates, ok := rest.RESTCreateStrategy(updatesSince37{rules}).(rest.RESTUpdateStrategy)
+	if !ok {
+		updates = rest.RESTCreateStrategy(updatesBefore37{rules}).(rest.RESTUpdateStrategy)
+	}
 	s := &registry.Store{
 		NewFunc:                   func() runtime.Object { return &Widget{} },
 		NewListFunc:               func() runtime.Object { return &WidgetList{} },
 		DefaultQualifiedResource:  widgets.GroupResource(),
 		SingularQualifiedResource: groupVersion.WithResource("widget").GroupResource(),
-		CreateStrategy:            rules, UpdateStrategy: rules, DeleteStrategy: rules,
+		CreateStrategy:            rules, UpdateStrategy: updates, DeleteStrategy: rules,
 		TableConvertor: rest.NewDefaultTableConvertor(widgets.GroupResource()),
 	}
 	return s, s.CompleteWithOptions(&generic.StoreOptions{RESTOptions: getter})
@@ -103,8 +107,6 @@ type anythingGoes struct {
 type object = runtime.Object
 
 func (anythingGoes) NamespaceScoped() bool                                          { return true }
-func (anythingGoes) AllowCreateOnUpdate(context.Context) bool                       { return false }
-func (anythingGoes) AllowUnconditionalUpdate(context.Context) bool                  { return false }
 func (anythingGoes) Canonicalize(object)                                            {}
 func (anythingGoes) PrepareForCreate(context.Context, object)                       {}
 func (anythingGoes) PrepareForUpdate(context.Context, object, object)               {}
@@ -112,3 +114,15 @@ func (anythingGoes) Validate(context.Context, object) field.ErrorList           
 func (anythingGoes) ValidateUpdate(context.Context, object, object) field.ErrorList { return nil }
 func (anythingGoes) WarningsOnCreate(context.Context, object) []string              { return nil }
 func (anythingGoes) WarningsOnUpdate(context.Context, object, object) []string      { return nil }
+
+// Two methods take a context from k8s.io/apiserver v0.37 on. A real server needs
+// only one of these types.
+type (
+	updatesBefore37 struct{ anythingGoes }
+	updatesSince37  struct{ anythingGoes }
+)
+
+func (updatesBefore37) AllowCreateOnUpdate() bool                    { return false }
+func (updatesBefore37) AllowUnconditionalUpdate() bool               { return false }
+func (updatesSince37) AllowCreateOnUpdate(context.Context) bool      { return false }
+func (updatesSince37) AllowUnconditionalUpdate(context.Context) bool { return false }

@@ -1,4 +1,4 @@
-package apiserver
+package controlplane
 
 import (
 	"context"
@@ -11,7 +11,7 @@ import (
 	"github.com/go-logr/logr"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"go.etcd.io/etcd/client/v3/kubernetes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"k8s.io/apimachinery/pkg/api/apitesting"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -20,6 +20,9 @@ import (
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	"k8s.io/apiserver/pkg/apis/example"
 	examplev1 "k8s.io/apiserver/pkg/apis/example/v1"
+	"k8s.io/apiserver/pkg/registry/generic"
+	"k8s.io/apiserver/pkg/server"
+	"k8s.io/apiserver/pkg/server/options"
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/apiserver/pkg/storage/etcd3"
 	"k8s.io/apiserver/pkg/storage/storagebackend"
@@ -27,6 +30,7 @@ import (
 	"k8s.io/apiserver/pkg/storage/value"
 	"k8s.io/klog/v2"
 
+	"github.com/modrev-kv/modrev/integration/apiserver"
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/internal/testkit/benchetcd"
 	"github.com/modrev-kv/modrev/store"
@@ -35,7 +39,6 @@ import (
 const (
 	patience    = time.Minute
 	valuePrefix = "test!"
-	podPrefix   = "/pods/"
 )
 
 func TestMain(m *testing.M) {
@@ -54,65 +57,85 @@ var codecs = func() serializer.CodecFactory {
 func newPod() runtime.Object     { return &example.Pod{} }
 func newPodList() runtime.Object { return &example.PodList{} }
 
-func podConfig(codec runtime.Codec) storagebackend.ConfigForResource {
-	return *storagebackend.NewDefaultConfig("", codec).ForResource(schema.GroupResource{Resource: "pods"})
+// onModrev returns the getter that a server with these options has.
+func onModrev(t testing.TB, o apiserver.Options) generic.RESTOptionsGetter {
+	t.Helper()
+	cfg := server.NewConfig(codecs)
+	stop, err := o.ApplyTo(t.Context(), cfg)
+	require.NoError(t, err)
+	t.Cleanup(stop)
+	return cfg.RESTOptionsGetter
 }
 
-// harness is a pod storage on a Store, with the hooks that Kubernetes' suite asks for.
+// podsAs returns a storage of pods that is called resource, and has that key prefix.
+func podsAs(t testing.TB, getter generic.RESTOptionsGetter, resource string) storage.Interface {
+	t.Helper()
+	opts, err := getter.GetRESTOptions(schema.GroupResource{Resource: resource}, newPod())
+	require.NoError(t, err)
+	key := func(o runtime.Object) (string, error) { return storage.NamespaceKeyFunc("/"+resource, o) }
+	s, destroy, err := opts.Decorator(opts.StorageConfig, "/"+resource+"/", key, newPod, newPodList, storage.DefaultNamespaceScopedAttr, nil, nil)
+	require.NoError(t, err)
+	t.Cleanup(destroy)
+	require.Eventually(t, func() bool { return s.ReadinessCheck() == nil }, patience, time.Millisecond)
+	return s
+}
+
+// harness is a pod storage on modrev, with the hooks that Kubernetes' suite asks for.
 type harness struct {
 	storage.Interface
-	store    *store.Store
-	backend  *Backend
-	client   *kubernetes.Client
-	recorder *suite.KubernetesRecorder
-	codec    breakableCodec
+	options apiserver.Options
+	client  *clientv3.Client // etcd's own
+	codec   breakableCodec
 
 	prefixer    *suite.PrefixTransformer
 	transformer swappableTransformer
 }
 
-func newHarness(t *testing.T) *harness {
+func newHarness(t *testing.T, shareRevisions bool) *harness {
 	t.Helper()
 	h := &harness{prefixer: suite.NewPrefixTransformer([]byte(valuePrefix), false)}
 	h.codec.Codec = apitesting.TestCodec(codecs, examplev1.SchemeGroupVersion)
 	h.transformer.swap(h.prefixer)
 
-	var err error
-	h.store, err = store.Open(t.Context(), etcdtest.New(t, etcdtest.WithFlags("--watch-progress-notify-interval=1s")).Config())
-	require.NoError(t, err)
-	t.Cleanup(func() { _ = h.store.Close() })
-	h.backend, err = NewBackend(h.store, 0)
-	require.NoError(t, err)
-	t.Cleanup(h.backend.Close)
-
-	h.client, err = h.store.Kubernetes()
-	require.NoError(t, err)
-	h.recorder = suite.NewKubernetesRecorder(h.client.Kubernetes)
-	h.client.Kubernetes, h.client.KV = h.recorder, suite.NewKVRecorder(h.client.KV, h.recorder)
-	pods := resource{h.config(), newPod, newPodList, podPrefix}
-	var destroy func()
-	h.Interface, destroy, err = h.backend.open(h.client, pods, etcd3.NewDefaultDecoder(&h.codec, storage.APIObjectVersioner{}))
-	require.NoError(t, err)
-	t.Cleanup(destroy)
+	etcd := etcdtest.New(t, etcdtest.WithFlags("--watch-progress-notify-interval=1s"))
+	h.client = etcdClient(t, etcd.Config())
+	cfg := storagebackend.NewDefaultConfig("", &h.codec)
+	cfg.Transport.ServerList, cfg.Transformer, cfg.LeaseManagerConfig.ReuseDurationSeconds = etcd.Config().Endpoints, &h.transformer, 1
+	h.options = apiserver.Options{Etcd: options.NewEtcdOptions(cfg), ShareRevisions: shareRevisions}
+	h.options.Etcd.EnableWatchCache = false
+	h.Interface = podsAs(t, onModrev(t, h.options), "pods")
 	return h
 }
 
-func (h *harness) config() storagebackend.ConfigForResource {
-	cfg := podConfig(&h.codec)
-	cfg.Transformer, cfg.LeaseManagerConfig.ReuseDurationSeconds = &h.transformer, 1
-	return cfg
+// cached returns the same pods behind a watch cache.
+func (h *harness) cached(t *testing.T) storage.Interface {
+	h.options.Etcd.EnableWatchCache = true
+	return podsAs(t, onModrev(t, h.options), "pods")
 }
 
-// decorated returns the same pods as a server would get them.
-func (h *harness) decorated(t *testing.T, cached bool) storage.Interface {
-	t.Helper()
-	cfg := h.config()
-	key := func(o runtime.Object) (string, error) { return storage.NamespaceKeyFunc("/pods", o) }
-	s, destroy, err := h.backend.decorator(cached)(&cfg, podPrefix, key, newPod, newPodList, storage.DefaultNamespaceScopedAttr, nil, nil)
+// withBareTransformer returns the same pods from a storage for unsafe deletion
+// that, unlike a server's, does not take each error of its transformer for corruption.
+func (h *harness) withBareTransformer(t *testing.T) storage.Interface {
+	s, err := store.Open(t.Context(), clientv3.Config{Endpoints: h.client.Endpoints()})
 	require.NoError(t, err)
-	t.Cleanup(destroy)
-	require.Eventually(t, func() bool { return s.ReadinessCheck() == nil }, patience, time.Millisecond)
-	return s
+	t.Cleanup(func() { _ = s.Close() })
+	client, err := s.Kubernetes()
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = client.Close() })
+	pods, versioner := schema.GroupResource{Resource: "pods"}, storage.APIObjectVersioner{}
+	bare, err := etcd3.New(client, nil, &h.codec, newPod, newPodList, "", "/pods/", pods,
+		&h.transformer, etcd3.NewDefaultLeaseManagerConfig(), etcd3.NewDefaultDecoder(&h.codec, versioner), versioner)
+	require.NoError(t, err)
+	t.Cleanup(bare.Close)
+	return etcd3.NewStoreWithUnsafeCorruptObjectDeletion(bare, pods)
+}
+
+func etcdClient(t testing.TB, cfg clientv3.Config) *clientv3.Client {
+	t.Helper()
+	client, err := clientv3.New(cfg)
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = client.Close() })
+	return client
 }
 
 func (h *harness) UpdatePrefixTransformer(modify suite.PrefixTransformerModifier) func() {
@@ -125,10 +148,10 @@ func (h *harness) UpdateTransformer(modify suite.TransformerModifier) func() {
 }
 
 func (h *harness) checkKey(ctx context.Context, t *testing.T, key string) {
-	response, err := h.store.Get(ctx, key, store.GetOptions{})
+	response, err := h.client.Get(ctx, key)
 	require.NoError(t, err)
-	require.NotNil(t, response.KV)
-	pod, err := runtime.Decode(&h.codec, response.KV.Value[len(valuePrefix):])
+	require.Len(t, response.Kvs, 1)
+	pod, err := runtime.Decode(&h.codec, response.Kvs[0].Value[len(valuePrefix):])
 	require.NoError(t, err)
 	assert.Empty(t, pod.(*example.Pod).ResourceVersion, "the revision is not part of the value")
 }
@@ -143,9 +166,13 @@ func (h *harness) advance(ctx context.Context, t *testing.T) int64 {
 func (h *harness) compact(ctx context.Context, t *testing.T, resourceVersion string) {
 	revision, err := strconv.ParseInt(resourceVersion, 10, 64)
 	require.NoError(t, err)
-	turn, err := h.store.Get(ctx, "compact_rev_key", store.GetOptions{})
+	turns, err := h.client.Get(ctx, "compact_rev_key")
 	require.NoError(t, err)
-	_, _, compacted, err := etcd3.Compact(ctx, h.client.Client, turn.KV.GetVersion(), revision)
+	var version int64
+	for _, kv := range turns.Kvs {
+		version = kv.Version
+	}
+	_, _, compacted, err := etcd3.Compact(ctx, h.client, version, revision)
 	require.NoError(t, err)
 	require.Equal(t, revision, compacted)
 	require.Eventually(t, func() bool { return h.CompactRevision() == revision }, patience, time.Millisecond)

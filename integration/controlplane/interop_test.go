@@ -1,16 +1,10 @@
-//go:build interop
+//go:build kubeapiserver
 
-package apiserver
+package controlplane
 
 import (
-	"fmt"
-	"net"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -18,54 +12,16 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/kubernetes/scheme"
-	coreclient "k8s.io/client-go/kubernetes/typed/core/v1"
-	"k8s.io/client-go/rest"
-	"k8s.io/client-go/util/keyutil"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/store"
 )
 
-// startKubeAPIServer runs the kube-apiserver on PATH, on loopback.
-func startKubeAPIServer(t *testing.T, etcd *etcdtest.Cluster, flags ...string) coreclient.CoreV1Interface {
-	t.Helper()
-	dir := t.TempDir()
-	key, err := keyutil.MakeEllipticPrivateKeyPEM()
-	require.NoError(t, err)
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "key"), key, 0o600))
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "tokens"), []byte("token,admin,1,system:masters\n"), 0o600))
-	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
-	require.NoError(t, err)
-	require.NoError(t, listener.Close())
-
-	cmd := exec.CommandContext(t.Context(), "kube-apiserver", append(flags,
-		"--etcd-servers="+etcd.Config().Endpoints[0], "--bind-address=127.0.0.1", "--advertise-address=127.0.0.1",
-		fmt.Sprint("--secure-port=", listener.Addr().(*net.TCPAddr).Port), "--endpoint-reconciler-type=none",
-		"--cert-dir=.", "--token-auth-file=tokens", "--service-account-issuer=https://localhost",
-		"--service-account-key-file=key", "--service-account-signing-key-file=key")...)
-	var log strings.Builder
-	cmd.Dir, cmd.Stderr = dir, &log
-	require.NoError(t, cmd.Start())
-	t.Cleanup(func() {
-		if _ = cmd.Wait(); t.Failed() {
-			t.Log(log.String()[max(0, log.Len()-2000):])
-		}
-	})
-
-	client := coreclient.NewForConfigOrDie(&rest.Config{
-		Host: "https://" + listener.Addr().String(), BearerToken: "token", QPS: -1, TLSClientConfig: rest.TLSClientConfig{Insecure: true},
-	})
-	require.Eventually(t, func() bool {
-		return client.RESTClient().Get().AbsPath("/readyz").Do(t.Context()).Error() == nil
-	}, patience, 100*time.Millisecond)
-	return client
-}
-
 func TestInteropWithKubeAPIServer(t *testing.T) {
 	for _, cache := range []string{"--watch-cache=true", "--watch-cache=false"} {
 		t.Run(cache, func(t *testing.T) {
 			etcd, ctx := etcdtest.New(t), t.Context()
-			client := startKubeAPIServer(t, etcd, cache)
+			client := startKubeAPIServer(t, *stockServer, etcd.Config().Endpoints, cache).CoreV1()
 			s, err := store.Open(ctx, etcd.Config())
 			require.NoError(t, err)
 			defer func() { _ = s.Close() }()

@@ -1,4 +1,4 @@
-package apiserver
+package controlplane
 
 import (
 	"context"
@@ -11,10 +11,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/features"
 	"k8s.io/apiserver/pkg/storage"
-	"k8s.io/apiserver/pkg/storage/etcd3"
 	suite "k8s.io/apiserver/pkg/storage/testing"
 	"k8s.io/apiserver/pkg/util/feature"
 	gates "k8s.io/component-base/featuregate/testing"
@@ -82,7 +80,7 @@ var needMore = map[string]suiteTest{
 		suite.RunTestGuaranteedUpdate(ctx, t, h, h.checkKey)
 	},
 	"RunTestList": func(ctx context.Context, t *testing.T, h *harness) {
-		suite.RunTestList(ctx, t, h, h.compact, false, h.recorder)
+		suite.RunTestList(ctx, t, h, h.compact, false, nil)
 	},
 	"RunTestConsistentList": func(ctx context.Context, t *testing.T, h *harness) {
 		suite.RunTestConsistentList(ctx, t, h, h.advance, false, true, false)
@@ -109,25 +107,25 @@ var needMore = map[string]suiteTest{
 		suite.RunOptionalTestProgressNotify(ctx, t, h, h.advance)
 	},
 	"RunTestWatchDispatchBookmarkEvents": func(ctx context.Context, t *testing.T, h *harness) {
-		suite.RunTestWatchDispatchBookmarkEvents(ctx, t, h.decorated(t, true), true)
+		suite.RunTestWatchDispatchBookmarkEvents(ctx, t, h.cached(t), true)
 	},
 	"RunTestOptionalWatchBookmarksWithCorrectResourceVersion": func(ctx context.Context, t *testing.T, h *harness) {
-		suite.RunTestOptionalWatchBookmarksWithCorrectResourceVersion(ctx, t, h.decorated(t, true))
+		suite.RunTestOptionalWatchBookmarksWithCorrectResourceVersion(ctx, t, h.cached(t))
 	},
 }
 
 var needUnsafeDeletion = map[string]suiteTest{
 	"RunTestDeleteWithConflictAndMissingExpectedTransformOrDecodeError": func(ctx context.Context, t *testing.T, h *harness) {
-		suite.RunTestDeleteWithConflictAndMissingExpectedTransformOrDecodeError(ctx, t, h.decorated(t, false), h.codec.broken.Store)
+		suite.RunTestDeleteWithConflictAndMissingExpectedTransformOrDecodeError(ctx, t, h.Interface, h.codec.broken.Store)
 	},
 	"RunTestDeleteExpectedTransformOrDecodeError": func(ctx context.Context, t *testing.T, h *harness) {
-		suite.RunTestDeleteExpectedTransformOrDecodeError(ctx, t, h.decorated(t, false), h.codec.broken.Store)
+		suite.RunTestDeleteExpectedTransformOrDecodeError(ctx, t, h.Interface, h.codec.broken.Store)
 	},
 	"RunTestDeleteWithSuggestionAndMissingExpectedTransformOrDecodeError": func(ctx context.Context, t *testing.T, h *harness) {
-		suite.RunTestDeleteWithSuggestionAndMissingExpectedTransformOrDecodeError(ctx, t, h.decorated(t, false))
+		suite.RunTestDeleteWithSuggestionAndMissingExpectedTransformOrDecodeError(ctx, t, h.Interface)
 	},
 	"RunTestGetListWithErrorAggregation": func(ctx context.Context, t *testing.T, h *harness) {
-		h.Interface = etcd3.NewStoreWithUnsafeCorruptObjectDeletion(h.Interface, schema.GroupResource{Resource: "pods"})
+		h.Interface = h.withBareTransformer(t)
 		suite.RunTestGetListWithErrorAggregation(ctx, t, h, corruption(ctx))
 	},
 	"RunTestWatchWithUnsafeDelete": func(ctx context.Context, t *testing.T, h *harness) {
@@ -144,7 +142,7 @@ func suiteTests() map[string]suiteTest {
 	all := maps.Clone(needMore)
 	maps.Copy(all, needUnsafeDeletion)
 	for _, run := range needOnlyAStorage {
-		all[nameOf(run)] = func(ctx context.Context, t *testing.T, h *harness) { run(ctx, t, h.decorated(t, false)) }
+		all[nameOf(run)] = func(ctx context.Context, t *testing.T, h *harness) { run(ctx, t, h.Interface) }
 	}
 	for _, run := range needATransformer {
 		all[nameOf(run)] = func(ctx context.Context, t *testing.T, h *harness) { run(ctx, t, h) }
@@ -159,12 +157,12 @@ func suiteTests() map[string]suiteTest {
 func TestKubernetesStorageSuite(t *testing.T) {
 	tests := suiteTests()
 	assert.Len(t, tests, 60)
-	for _, streaming := range []bool{true, false} {
+	for _, mode := range []struct{ streaming, shared bool }{{true, false}, {false, false}, {true, true}} {
 		for _, name := range slices.Sorted(maps.Keys(tests)) {
-			t.Run(fmt.Sprintf("EtcdRangeStream=%v/%s", streaming, name), func(t *testing.T) {
-				gates.SetFeatureGateDuringTest(t, feature.DefaultFeatureGate, features.EtcdRangeStream, streaming)
+			t.Run(fmt.Sprintf("EtcdRangeStream=%v,ShareRevisions=%v/%s", mode.streaming, mode.shared, name), func(t *testing.T) {
+				gates.SetFeatureGateDuringTest(t, feature.DefaultFeatureGate, features.EtcdRangeStream, mode.streaming)
 				gates.SetFeatureGateDuringTest(t, feature.DefaultFeatureGate, features.AllowUnsafeMalformedObjectDeletion, needUnsafeDeletion[name] != nil)
-				tests[name](t.Context(), t, newHarness(t))
+				tests[name](t.Context(), t, newHarness(t, mode.shared))
 			})
 		}
 	}
