@@ -192,6 +192,30 @@ func (r *recorder) write(ctx context.Context, random *rand.Rand, keys []int) {
 	r.history.add(r.id, called, o)
 }
 
+// transact rewrites keys in a Transact, which must be linearizable like a Commit
+// of what its last run read.
+func (r *recorder) transact(ctx context.Context, random *rand.Rand, keys []int) {
+	var o operation
+	called := r.history.now()
+	response, err := r.store.Transact(ctx, func(tx *store.Tx) (err error) {
+		o = operation{}
+		for _, key := range keys {
+			if r.known[key], err = tx.Get(historyKey(key)); err != nil {
+				return err
+			}
+			c, w := r.change(key, random.IntN(3) == 0)
+			o.changes = append(o.changes, c)
+			if err := tx.Write(w.Key, store.Edit{Value: w.Value, Delete: w.Delete}); err != nil {
+				return err
+			}
+		}
+		return nil
+	}, store.TransactOptions{})
+	if o.verdict, o.revision = verdictOf(true, err), response.Revision; o.changes != nil {
+		r.history.add(r.id, called, o)
+	}
+}
+
 func TestFaultsNeverMakeAWriteLie(t *testing.T) {
 	withAndWithoutReceipts(t, func(t *testing.T, receipts bool, opt store.Option) {
 		t.Parallel()
@@ -215,8 +239,12 @@ func checkWritesUnderFaults(t *testing.T, seed uint64, receipts bool, opt store.
 			}
 			keys := random.Perm(historyKeys)[:1+random.IntN(4)/3]
 			ctx, cancel := context.WithTimeout(t.Context(), timeout)
-			r.read(ctx, keys[0], len(keys) > 1)
-			r.write(ctx, random, keys)
+			if len(keys) > 1 && random.IntN(2) == 0 {
+				r.transact(ctx, random, keys)
+			} else {
+				r.read(ctx, keys[0], len(keys) > 1)
+				r.write(ctx, random, keys)
+			}
 			cancel()
 			lasting(running, time.Duration(random.IntN(10))*time.Millisecond)
 		}

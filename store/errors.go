@@ -27,7 +27,7 @@ var (
 	ErrUnavailable = fault.ErrUnavailable
 	// ErrLeaseNotFound means that an etcd lease has expired or was revoked.
 	ErrLeaseNotFound = fault.ErrLeaseNotFound
-	// ErrGuardFailed means that a guard did not hold. The error names its key.
+	// ErrGuardFailed means that a guard did not hold. The error is a *txn.GuardError.
 	ErrGuardFailed = fault.ErrGuardFailed
 	// ErrOutcomeUnknown means that a write may have been applied, or may yet
 	// be. It can accompany any other class.

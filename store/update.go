@@ -5,19 +5,21 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/update"
 	"github.com/modrev-kv/modrev/txn"
 )
 
-// Edit is the write that an Update should make. With neither TTL nor ClearTTL,
-// the key keeps its lease.
+// Edit is the write that an Update or a Tx should make. It has at most one of
+// Delete, ClearTTL, TTL and LeaseID. With none of them, the key keeps its lease.
 type Edit struct {
 	Value    []byte
-	Delete   bool          // excludes the other fields
-	ClearTTL bool          // detaches the key from its lease
-	TTL      time.Duration // as in PutOptions
+	Delete   bool             // excludes Value too
+	ClearTTL bool             // detaches the key from its lease
+	TTL      time.Duration    // as in PutOptions
+	LeaseID  clientv3.LeaseID // likewise
 }
 
 // UpdateOptions are the options of Update.

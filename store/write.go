@@ -71,6 +71,31 @@ func (s *Store) Commit(ctx context.Context, request txn.Request) (txn.Result, er
 	return result, annotateCall("commit", err)
 }
 
+// DeletePrefixOptions are the options of DeletePrefix.
+type DeletePrefixOptions struct {
+	Guards []txn.Guard
+	// UnchangedSince, if not 0, makes the delete lose its comparison if a key
+	// that is under the prefix was written after this revision.
+	UnchangedSince int64
+}
+
+// DeletePrefixResponse is the verdict on a DeletePrefix.
+type DeletePrefixResponse struct {
+	Succeeded bool
+	Deleted   int64 // keys
+	Revision  int64 // of the delete, or at which the comparison was lost
+}
+
+// DeletePrefix deletes every key under prefix, at one revision, and has the four
+// outcomes of any write. Like a create, it is sent again after a lost reply only
+// with receipts. The empty prefix, and one that overlaps the receipts, are ErrInvalid.
+func (s *Store) DeletePrefix(ctx context.Context, prefix string, opts DeletePrefixOptions) (DeletePrefixResponse, error) {
+	call := s.metrics.Begin("delete_prefix")
+	result, deleted, err := s.committer.DeletePrefix(ctx, prefix, opts.UnchangedSince, opts.Guards)
+	call.EndWrite(ctx, result.Succeeded, err)
+	return DeletePrefixResponse{Succeeded: result.Succeeded, Deleted: deleted, Revision: result.Revision}, annotate("delete prefix", prefix, err)
+}
+
 func (s *Store) commit(ctx context.Context, request txn.Request) (txn.Result, error) {
 	if s.settings.sharedRevisions {
 		return s.committer.CommitShared(ctx, request)

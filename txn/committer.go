@@ -88,10 +88,14 @@ func (c *Committer) commit(ctx context.Context, r Request, how sharing) (Result,
 		state: state{atMostOnce: r.appliesAtMostOnce(), onlyDeletes: r.onlyDeletes(), receipt: c.slots != nil},
 	}
 	result, err := w.run(ctx)
+	c.count(ctx, result, err)
+	return result, err
+}
+
+func (c *Committer) count(ctx context.Context, result Result, err error) {
 	if errors.Is(err, ErrOutcomeUnknown) {
 		c.metrics.Count(ctx, telemetry.UnknownOutcome)
 	} else if err == nil && !result.Succeeded {
 		c.metrics.Count(ctx, telemetry.Conflict)
 	}
-	return result, err
 }

@@ -9,7 +9,6 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
-	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
@@ -73,7 +72,10 @@ func (e *encoding) compare(key string, revision int64) *part {
 	}
 	p := e.parts[len(e.Compare)]
 	p.key = append(p.key[:0], key...)
-	p.compare.Key, p.revision.ModRevision = p.key, revision
+	p.compare.Key, p.compare.Result, p.revision.ModRevision = p.key, pb.Compare_EQUAL, revision
+	if revision == AnyRevision {
+		p.compare.Result, p.revision.ModRevision = pb.Compare_GREATER, 0
+	}
 	e.Compare = append(e.Compare, &p.compare)
 	return p
 }
@@ -151,8 +153,8 @@ func decode(r Request, s *slot, reply *pb.TxnResponse) (Result, error) {
 		return Result{}, errSlotGone
 	}
 	for _, g := range r.Guards {
-		if found := next().GetModRevision(); complete && found != g.ModRevision {
-			return Result{}, fmt.Errorf("%w: %s is at revision %d, not %d", ErrGuardFailed, fault.Key(g.Key), found, g.ModRevision)
+		if err := g.Check(next()); complete && err != nil {
+			return Result{}, err
 		}
 	}
 	if r.GetOnFailure {

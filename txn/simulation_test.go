@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"testing/synctest"
 
@@ -23,18 +25,21 @@ import (
 type scenario struct {
 	exists   bool
 	rivalKey string
-	request  func(at int64) Request
+	request  func(at int64) Request // nil: a delete of the prefix "k", under a guard
+	since    bool                   // that delete has an unchangedSince
 }
 
 var scenarios = map[string]scenario{
-	"create": {false, "k", func(int64) Request { return Request{Writes: []Write{{Key: "k"}}, GetOnFailure: true} }},
-	"update": {true, "k", func(at int64) Request { return Request{Writes: []Write{{Key: "k", ExpectedRevision: at}}} }},
-	"delete": {true, "k", func(at int64) Request {
+	"create": {rivalKey: "k", request: func(int64) Request { return Request{Writes: []Write{{Key: "k"}}, GetOnFailure: true} }},
+	"update": {exists: true, rivalKey: "k", request: func(at int64) Request { return Request{Writes: []Write{{Key: "k", ExpectedRevision: at}}} }},
+	"delete": {exists: true, rivalKey: "k", request: func(at int64) Request {
 		return Request{Writes: []Write{{Key: "k", Delete: true, ExpectedRevision: at}}}
 	}},
-	"guarded commit": {false, "guard", func(at int64) Request {
+	"guarded commit": {rivalKey: "guard", request: func(at int64) Request {
 		return Request{Writes: []Write{{Key: "k"}, {Key: "old", Delete: true, ExpectedRevision: at}}, Guards: []Guard{{"guard", at}}}
 	}},
+	"prefix delete":           {exists: true, rivalKey: "k2"},
+	"unchanged prefix delete": {exists: true, rivalKey: "k2", since: true},
 }
 
 type setting struct {
@@ -67,14 +72,26 @@ func simulate(ctx context.Context, run *model.Run, sc scenario, how setting) err
 		return err
 	}
 
-	r := sc.request(before.Revision)
-	w := write{
-		Committer: c, request: r, sharing: sharing{on: how.shared},
-		state: state{atMostOnce: r.appliesAtMostOnce() || how.mistake, onlyDeletes: r.onlyDeletes(), receipt: how.receipts},
-	}
-	result, err := w.run(run.Strike(ctx, "k", sc.rivalKey))
-	unknown := errors.Is(err, ErrOutcomeUnknown)
+	var result Result
 	var wrong string
+	if ctx := run.Strike(ctx, "k", sc.rivalKey); sc.request == nil {
+		var since, deleted int64
+		if sc.since {
+			since = before.Revision
+		}
+		result, deleted, err = c.DeletePrefix(ctx, "k", since, []Guard{{"guard", AnyRevision}})
+		if deleted != run.Deleted(result.Revision) && result.Succeeded {
+			wrong = fmt.Sprint("it did not delete ", deleted, " keys")
+		}
+	} else {
+		r := sc.request(before.Revision)
+		w := write{
+			Committer: c, request: r, sharing: sharing{on: how.shared},
+			state: state{atMostOnce: r.appliesAtMostOnce() || how.mistake, onlyDeletes: r.onlyDeletes(), receipt: how.receipts},
+		}
+		result, err = w.run(ctx)
+	}
+	unknown := errors.Is(err, ErrOutcomeUnknown)
 	for _, applied := range run.End() {
 		switch {
 		case len(applied) > 1:
@@ -120,6 +137,9 @@ func explore(t *testing.T, faults int, sc scenario, how setting) (wrong error) {
 func TestNoSequenceOfFaultsMakesAVerdictWrong(t *testing.T) {
 	for name, sc := range scenarios {
 		for _, how := range []setting{{}, {receipts: true}, {shared: true}, {receipts: true, shared: true}} {
+			if how.shared && sc.request == nil {
+				continue // it never shares
+			}
 			t.Run(fmt.Sprintf("%s/receipts=%v/shared=%v", name, how.receipts, how.shared), func(t *testing.T) {
 				t.Parallel()
 				require.NoError(t, explore(t, 2, sc, how))
@@ -144,8 +164,9 @@ func TestModelAgreesWithEtcd(t *testing.T) {
 	var requests [][]proto.Message
 	random := rand.New(rand.NewPCG(12, 12))
 	synctest.Test(t, func(t *testing.T) {
+		names := slices.Sorted(maps.Keys(scenarios))
 		for i := range 200 {
-			run, sc := model.NewRun(4, random.IntN), scenarios[[]string{"create", "update", "delete", "guarded commit"}[i%4]]
+			run, sc := model.NewRun(4, random.IntN), scenarios[names[i%len(names)]]
 			run.StrikePuts = true
 			requests = append(requests, nil)
 			run.Check = func(request, reply proto.Message, _ error) {
@@ -154,7 +175,7 @@ func TestModelAgreesWithEtcd(t *testing.T) {
 				}
 				requests[i] = append(requests[i], proto.Clone(request))
 			}
-			require.NoError(t, simulate(t.Context(), run, sc, setting{receipts: i/4%2 == 0, shared: i/8%2 == 0}))
+			require.NoError(t, simulate(t.Context(), run, sc, setting{receipts: i/len(names)%2 == 0, shared: i/len(names)%4 < 2}))
 		}
 	})
 	etcd, verdicts := model.New(), map[bool]int{}
@@ -191,6 +212,9 @@ func callEtcd(ctx context.Context, client *clientv3.Client, request proto.Messag
 		t, err = kv.Txn(ctx, r)
 		shiftReply(t, offset)
 		reply = t
+	case *pb.RangeRequest:
+		r.Revision += offset
+		reply, err = kv.Range(ctx, r)
 	case *pb.PutRequest:
 		reply, err = kv.Put(ctx, r)
 	case *pb.DeleteRangeRequest:

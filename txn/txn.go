@@ -31,13 +31,6 @@ var (
 	ErrClosed         = fault.ErrClosed
 )
 
-// Guard holds while Key is at ModRevision; 0 means absent. A write whose guard
-// does not hold fails with ErrGuardFailed.
-type Guard struct {
-	Key         string
-	ModRevision int64
-}
-
 // Write puts or deletes one key, if that key is at ExpectedRevision.
 type Write struct {
 	Key              string
@@ -81,15 +74,7 @@ func (r Request) check() error {
 		}
 		written[w.Key] = true
 	}
-	for _, g := range r.Guards {
-		switch {
-		case g.Key == "":
-			return fault.Invalid("a guard has an empty key")
-		case g.ModRevision < 0:
-			return fault.Invalid("negative revision %d in the guard on %s", g.ModRevision, fault.Key(g.Key))
-		}
-	}
-	return nil
+	return checkGuards(r.Guards)
 }
 
 // appliesAtMostOnce reports whether two copies of r cannot both be applied.

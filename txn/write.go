@@ -14,6 +14,7 @@ import (
 type write struct {
 	*Committer
 	request  Request
+	prefix   *prefixDelete // what it deletes in place of request.Writes, if not nil
 	sharing  sharing
 	state    state
 	slot     *slot // of the last attempt, while that is unsettled
@@ -85,6 +86,8 @@ func (w *write) send(ctx context.Context, s *slot) (*pb.TxnResponse, *fault.Erro
 	var reply *pb.TxnResponse
 	var err error
 	switch e := encode(w.request, s); {
+	case w.prefix != nil:
+		reply, err = w.prefix.send(ctx, w.kv, e)
 	case !w.sharing.on:
 		reply, err = e.send(ctx, w.kv)
 	case s == nil && w.state.onlyDeletes:

@@ -37,7 +37,7 @@ type Getter struct {
 	kv      pb.KVClient // makes one attempt
 	metrics *telemetry.Metrics
 	share   bool
-	queue   batch.Queue[string, Entry]
+	queue   batch.Queue[lookup, Entry]
 	limit   batch.Limit // of keys in a transaction
 	sizes   sizes
 }
@@ -52,37 +52,63 @@ func NewGetter(conn grpc.ClientConnInterface, metrics *telemetry.Metrics, share 
 
 func (g *Getter) maxKeys() int { return g.limit.Get(batch.DefaultOps) }
 
+// lookup is a read of one key.
+type lookup struct {
+	key      string
+	revision int64 // 0: the newest
+	local    bool  // the member need not ask the others whether it is up to date
+}
+
+func (l lookup) request() *pb.RangeRequest {
+	return &pb.RangeRequest{Key: []byte(l.key), Revision: l.revision, Serializable: l.local}
+}
+
 // Get reads key at revision, or at the newest if that is 0.
-func (g *Getter) Get(ctx context.Context, key string, revision int64) (entry Entry, err error) {
+func (g *Getter) Get(ctx context.Context, key string, revision int64) (Entry, error) {
+	// A caller's revision may be compacted or still to come, which would fail a whole batch.
+	return g.get(ctx, lookup{key: key, revision: revision}, revision == 0)
+}
+
+// GetAgain is Get at a revision that a read has just returned. The past does not
+// change, so any member that has reached it can answer by itself.
+func (g *Getter) GetAgain(ctx context.Context, key string, revision int64) (Entry, error) {
+	entry, err := g.get(ctx, lookup{key: key, revision: revision, local: true}, true)
+	if errors.Is(err, fault.ErrFutureRevision) {
+		return g.Get(ctx, key, revision)
+	}
+	return entry, err
+}
+
+func (g *Getter) get(ctx context.Context, l lookup, share bool) (entry Entry, err error) {
 	// Sharing saves next to nothing on a large value, and would delay the small ones.
-	share := g.share && revision == 0 && g.maxKeys() > 1 && g.sizes.expect(key) < rpc.LargeBytes && batch.Shareable(ctx)
+	share = share && g.share && g.maxKeys() > 1 && g.sizes.expect(l.key) < rpc.LargeBytes && batch.Shareable(ctx)
 	err = rpc.Bounded.Do(ctx, func() error {
 		if share {
-			entry, err = g.readShared(ctx, key)
+			entry, err = g.readShared(ctx, l)
 		} else {
-			entry, err = g.readOne(ctx, key, revision)
+			entry, err = g.readOne(ctx, l)
 		}
 		return err
 	})
 	return entry, err
 }
 
-func (g *Getter) readShared(ctx context.Context, key string) (entry Entry, err error) {
+func (g *Getter) readShared(ctx context.Context, l lookup) (entry Entry, err error) {
 	if sent, alone := g.queue.Enter(); alone {
 		defer func() { g.queue.Leave(sent, err) }()
-		return g.readOne(ctx, key, 0)
+		return g.readOne(ctx, l)
 	}
-	entry, err = g.queue.Join(ctx, key)
+	entry, err = g.queue.Join(ctx, l)
 	if errors.Is(err, batch.ErrSendAlone) {
-		return g.readOne(ctx, key, 0)
+		return g.readOne(ctx, l)
 	}
 	return entry, err
 }
 
-func (g *Getter) plan() func(string) batch.Placement {
+func (g *Getter) plan() func(lookup) batch.Placement {
 	keys, bytes := g.maxKeys(), maxSharedBytes
-	return func(key string) batch.Placement {
-		size := g.sizes.expect(key)
+	return func(l lookup) batch.Placement {
+		size := g.sizes.expect(l.key)
 		if keys == 0 || size > bytes {
 			return batch.NextBatch
 		}
@@ -91,9 +117,9 @@ func (g *Getter) plan() func(string) batch.Placement {
 	}
 }
 
-func (g *Getter) send(ctx context.Context, keys []string) ([]Entry, error) {
-	g.metrics.Batch(ctx, "get", len(keys))
-	entries, err := g.read(ctx, keys, 0)
+func (g *Getter) send(ctx context.Context, lookups []lookup) ([]Entry, error) {
+	g.metrics.Batch(ctx, "get", len(lookups))
+	entries, err := g.read(ctx, lookups)
 	if err != nil && !fault.Classify(ctx, err).Transient {
 		return nil, batch.ErrSendAlone // alone, each learns whether it was at fault
 	}
@@ -102,48 +128,48 @@ func (g *Getter) send(ctx context.Context, keys []string) ([]Entry, error) {
 
 var largeReply = []grpc.CallOption{rpc.LargeReply}
 
-func (g *Getter) readOne(ctx context.Context, key string, revision int64) (Entry, error) {
+func (g *Getter) readOne(ctx context.Context, l lookup) (Entry, error) {
 	var opts []grpc.CallOption
 	// The first reads might all be large, so they are spread as if they were.
-	if size := g.sizes.expect(key); size == 0 || size >= rpc.LargeBytes {
+	if size := g.sizes.expect(l.key); size == 0 || size >= rpc.LargeBytes {
 		opts = largeReply
 	}
-	reply, err := g.kv.Range(ctx, &pb.RangeRequest{Key: []byte(key), Revision: revision}, opts...)
+	reply, err := g.kv.Range(ctx, l.request(), opts...)
 	if err != nil {
 		return Entry{}, err
 	}
 	entry := Entry{KV: rpc.Found(reply), Revision: reply.Header.GetRevision()}
-	g.sizes.note(key, entry.KV.GetValue())
+	g.sizes.note(l.key, entry.KV.GetValue())
 	return entry, nil
 }
 
-// read makes one attempt at keys, and learns from a refusal.
-func (g *Getter) read(ctx context.Context, keys []string, revision int64, opts ...grpc.CallOption) ([]Entry, error) {
-	if len(keys) == 1 {
-		entry, err := g.readOne(ctx, keys[0], revision)
+// read makes one attempt at lookups, and learns from a refusal.
+func (g *Getter) read(ctx context.Context, lookups []lookup, opts ...grpc.CallOption) ([]Entry, error) {
+	if len(lookups) == 1 {
+		entry, err := g.readOne(ctx, lookups[0])
 		return []Entry{entry}, err
 	}
-	request := &pb.TxnRequest{Success: make([]*pb.RequestOp, len(keys))}
-	for i, key := range keys {
-		request.Success[i] = rpc.RangeOp(&pb.RangeRequest{Key: []byte(key), Revision: revision})
+	request := &pb.TxnRequest{Success: make([]*pb.RequestOp, len(lookups))}
+	for i, l := range lookups {
+		request.Success[i] = rpc.RangeOp(l.request())
 	}
 	reply, err := g.kv.Txn(ctx, request, opts...)
-	if err == nil && len(reply.Responses) != len(keys) {
+	if err == nil && len(reply.Responses) != len(lookups) {
 		err = &fault.Error{Class: fault.ErrInvalid, Cause: errors.New("the reply is incomplete")}
 	}
 	switch {
 	case errors.Is(err, rpctypes.ErrTooManyOps):
-		g.limit.Refused(len(keys))
+		g.limit.Refused(len(lookups))
 	case errors.Is(err, fault.ErrInvalid):
 		g.limit.Refused(1) // this server does not take reads in a transaction
 	}
 	if err != nil {
 		return nil, err
 	}
-	entries := make([]Entry, len(keys))
+	entries := make([]Entry, len(lookups))
 	for i, r := range reply.Responses {
 		entries[i] = Entry{KV: rpc.Found(r.GetResponseRange()), Revision: reply.Header.GetRevision()}
-		g.sizes.note(keys[i], entries[i].KV.GetValue())
+		g.sizes.note(lookups[i].key, entries[i].KV.GetValue())
 	}
 	return entries, nil
 }

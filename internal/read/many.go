@@ -78,9 +78,13 @@ func (g *Getter) readChunk(ctx context.Context, keys []string, revision int64, i
 		if bytes == 0 || bytes >= rpc.LargeBytes {
 			opts = largeReply
 		}
+		lookups := make([]lookup, size)
+		for i := range lookups {
+			lookups[i] = lookup{key: keys[i], revision: revision}
+		}
 		var entries []Entry
 		err := rpc.Bounded.Do(ctx, func() (err error) {
-			entries, err = g.read(ctx, keys[:size], revision, opts...)
+			entries, err = g.read(ctx, lookups, opts...)
 			return err
 		})
 		switch {

@@ -143,7 +143,7 @@ func (b *batch) fold() (combined *Edit) {
 			if first == nil {
 				first = s.edit
 			}
-			if s.edit.TTL != first.TTL || s.edit.ClearTTL != first.ClearTTL {
+			if s.edit.TTL != first.TTL || s.edit.ClearTTL != first.ClearTTL || s.edit.LeaseID != first.LeaseID {
 				break // it wants another lease
 			}
 			if s.edit.Delete && b.base == nil && current != nil {
@@ -151,10 +151,10 @@ func (b *batch) fold() (combined *Edit) {
 			}
 			// The revision is the earliest that the write can have, so that nobody
 			// takes the value for the stored one.
-			s.after = s.edit.applied(c.Key, b.base, s.edit.keptLease(current), b.base.GetModRevision()+1)
+			s.after = s.edit.applied(c.Key, b.base, s.edit.leaseAfter(current), b.base.GetModRevision()+1)
 			s.changed, s.edited = current != nil || !s.edit.Delete, true
 			// A key that was deleted on the way has lost its lease.
-			combined = &Edit{Value: s.after.GetValue(), Delete: s.edit.Delete, TTL: s.edit.TTL}
+			combined = &Edit{Value: s.after.GetValue(), Delete: s.edit.Delete, TTL: s.edit.TTL, LeaseID: s.edit.LeaseID}
 			combined.ClearTTL = !s.edit.Delete && s.edit.TTL == 0 && s.after.Lease == 0
 		}
 		b.steps, current = append(b.steps, s), s.after

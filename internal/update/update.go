@@ -1,7 +1,7 @@
-// Package update reads a key, changes it and writes it back, for any number of
-// callers at once.
+// Package update reads keys, changes them and writes them back: several in a
+// transaction, or one for any number of callers at once.
 //
-// Left to race, n callers would spend about n transactions on each update. So
+// Left to race on one key, n callers would spend about n transactions on each update. So
 // the callers in one process take turns on a key, and each is handed what the
 // last one wrote, which saves its read too. That value is only a guess, but a
 // write that compares its revision is safe all the same. Anything else that was
@@ -13,8 +13,6 @@
 package update
 
 import (
-	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -25,49 +23,8 @@ import (
 
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/read"
-	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/txn"
 )
-
-// Edit is store.Edit.
-type Edit struct {
-	Value    []byte
-	Delete   bool
-	ClearTTL bool
-	TTL      time.Duration
-}
-
-func (e *Edit) check() error {
-	switch {
-	case e.Delete && (e.TTL != 0 || e.ClearTTL), e.ClearTTL && e.TTL != 0:
-		return fault.Invalid("an Edit has at most one of Delete, ClearTTL and TTL")
-	case e.Delete && len(e.Value) > 0:
-		return fault.Invalid("an Edit that deletes has a value")
-	case e.TTL != 0:
-		return rpc.CheckTTL(e.TTL)
-	default:
-		return nil
-	}
-}
-
-// keptLease returns the lease that e leaves on old. It is none if e has a TTL.
-func (e *Edit) keptLease(old *mvccpb.KeyValue) clientv3.LeaseID {
-	if e.Delete || e.ClearTTL || e.TTL != 0 {
-		return clientv3.NoLease
-	}
-	return clientv3.LeaseID(old.GetLease())
-}
-
-// applied returns key as it is after e was applied to old at revision.
-func (e *Edit) applied(key string, old *mvccpb.KeyValue, lease clientv3.LeaseID, revision int64) *mvccpb.KeyValue {
-	if e.Delete {
-		return nil
-	}
-	return &mvccpb.KeyValue{
-		Key: []byte(key), Value: bytes.Clone(e.Value), Lease: int64(lease), Version: old.GetVersion() + 1,
-		CreateRevision: cmp.Or(old.GetCreateRevision(), revision), ModRevision: revision,
-	}
-}
 
 // Change gets a copy of the key, or nil, and returns what to write, or nil.
 type Change func(current *mvccpb.KeyValue) (*Edit, error)
@@ -152,9 +109,8 @@ func (t *turn) write(ctx context.Context, edit *Edit) (succeeded bool, _ error) 
 		return false, err
 	}
 	key, old := t.request.Key, t.current.KV
-	w := txn.Write{Key: key, Value: edit.Value, Delete: edit.Delete, ExpectedRevision: old.GetModRevision(), LeaseID: edit.keptLease(old)}
 	t.queue.noteRequest()
-	result, lease, err := t.commit(ctx, w, edit.TTL, t.request.Guards)
+	result, lease, err := t.commit(ctx, edit.write(key, old), edit.TTL, t.request.Guards)
 	t.queue.noteReply(err)
 	if err != nil {
 		return false, err

@@ -20,12 +20,13 @@ import (
 	"google.golang.org/protobuf/proto"
 )
 
-// Etcd knows single keys, comparisons of mod revisions, and leases that end only
-// when revoked. It is safe for concurrent use.
+// Etcd knows keys and their past, comparisons of mod revisions, and leases that
+// end only when revoked. It is safe for concurrent use.
 type Etcd struct {
 	mu       sync.Mutex
 	revision int64
 	kvs      map[string]*mvccpb.KeyValue // the values never change
+	log      []*mvccpb.KeyValue          // every change; a delete has no Version
 	leases   map[int64]bool
 	changed  bool // by the request at hand
 }
@@ -39,7 +40,7 @@ func New() *Etcd {
 func (e *Etcd) Clone() *Etcd {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return &Etcd{revision: e.revision, kvs: maps.Clone(e.kvs), leases: maps.Clone(e.leases)}
+	return &Etcd{revision: e.revision, kvs: maps.Clone(e.kvs), log: slices.Clip(e.log), leases: maps.Clone(e.leases)}
 }
 
 // Get returns key, or nil.
@@ -47,6 +48,25 @@ func (e *Etcd) Get(key string) *mvccpb.KeyValue {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	return e.kvs[key]
+}
+
+// At returns key as it was at revision, or nil.
+func (e *Etcd) At(revision int64, key string) *mvccpb.KeyValue {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.at(revision)[key]
+}
+
+// Deleted returns the number of keys that were deleted at revision.
+func (e *Etcd) Deleted(revision int64) (n int64) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for _, kv := range e.log {
+		if kv.ModRevision == revision && kv.Version == 0 {
+			n++
+		}
+	}
+	return n
 }
 
 // Leases returns those that have not been revoked.
@@ -122,7 +142,12 @@ type plan struct {
 func (e *Etcd) plan(r *pb.TxnRequest) plan {
 	p := plan{ops: r.Failure}
 	p.succeeded = !slices.ContainsFunc(r.Compare, func(c *pb.Compare) bool {
-		return e.kvs[string(c.Key)].GetModRevision() != c.GetModRevision()
+		kvs := within(e.kvs, c.Key, c.RangeEnd)
+		if len(kvs) == 0 {
+			kvs = append(kvs, nil)
+		}
+		want := map[pb.Compare_CompareResult]int{pb.Compare_LESS: -1, pb.Compare_GREATER: 1}[c.Result]
+		return slices.ContainsFunc(kvs, func(kv *mvccpb.KeyValue) bool { return cmp.Compare(kv.GetModRevision(), c.GetModRevision()) != want })
 	})
 	if p.succeeded {
 		p.ops = r.Success
@@ -158,7 +183,10 @@ func (e *Etcd) execute(p plan) *pb.TxnResponse {
 			e.put(r.RequestPut)
 			result.Response = &pb.ResponseOp_ResponsePut{ResponsePut: &pb.PutResponse{}}
 		case *pb.RequestOp_RequestDeleteRange:
-			deleted := e.remove(string(r.RequestDeleteRange.Key))
+			var deleted int64
+			for _, kv := range within(e.kvs, r.RequestDeleteRange.Key, r.RequestDeleteRange.RangeEnd) {
+				deleted += e.remove(string(kv.Key))
+			}
 			result.Response = &pb.ResponseOp_ResponseDeleteRange{ResponseDeleteRange: &pb.DeleteRangeResponse{Deleted: deleted}}
 		case *pb.RequestOp_RequestTxn:
 			result.Response = &pb.ResponseOp_ResponseTxn{ResponseTxn: e.execute(p.nested[i])}
@@ -168,15 +196,47 @@ func (e *Etcd) execute(p plan) *pb.TxnResponse {
 	return reply
 }
 
+// within returns the keys from start until end, or start alone if end is empty.
+func within(kvs map[string]*mvccpb.KeyValue, start, end []byte) (found []*mvccpb.KeyValue) {
+	if kv := kvs[string(start)]; len(end) == 0 && kv != nil {
+		return append(found, kv)
+	} else if len(end) == 0 {
+		return nil
+	}
+	for _, key := range slices.Sorted(maps.Keys(kvs)) {
+		if key >= string(start) && key < string(end) {
+			found = append(found, kvs[key])
+		}
+	}
+	return found
+}
+
+// at returns the keys as they were at revision, or as they are if that is 0.
+func (e *Etcd) at(revision int64) map[string]*mvccpb.KeyValue {
+	if revision == 0 {
+		return e.kvs
+	}
+	kvs := map[string]*mvccpb.KeyValue{}
+	for _, kv := range e.log {
+		if kv.ModRevision <= revision {
+			kvs[string(kv.Key)] = kv
+		}
+	}
+	maps.DeleteFunc(kvs, func(_ string, kv *mvccpb.KeyValue) bool { return kv.Version == 0 })
+	return kvs
+}
+
 func (e *Etcd) get(r *pb.RangeRequest) *pb.RangeResponse {
-	kv := e.kvs[string(r.Key)]
-	if kv == nil {
-		return &pb.RangeResponse{}
+	kvs := within(e.at(r.Revision), r.Key, r.RangeEnd)
+	if r.CountOnly {
+		return &pb.RangeResponse{Count: int64(len(kvs))}
 	}
-	if r.KeysOnly {
-		kv = &mvccpb.KeyValue{Key: kv.Key, CreateRevision: kv.CreateRevision, ModRevision: kv.ModRevision, Version: kv.Version}
+	for i, kv := range kvs {
+		if r.KeysOnly {
+			kvs[i] = &mvccpb.KeyValue{Key: kv.Key, CreateRevision: kv.CreateRevision, ModRevision: kv.ModRevision, Version: kv.Version}
+		}
 	}
-	return &pb.RangeResponse{Kvs: []*mvccpb.KeyValue{kv}, Count: 1}
+	return &pb.RangeResponse{Kvs: kvs, Count: int64(len(kvs))}
 }
 
 func (e *Etcd) put(r *pb.PutRequest) {
@@ -188,7 +248,7 @@ func (e *Etcd) put(r *pb.PutRequest) {
 	if r.IgnoreLease {
 		kv.Lease = old.GetLease()
 	}
-	e.kvs[string(r.Key)], e.changed = kv, true
+	e.kvs[string(r.Key)], e.log, e.changed = kv, append(e.log, kv), true
 }
 
 func (e *Etcd) remove(key string) (deleted int64) {
@@ -196,7 +256,7 @@ func (e *Etcd) remove(key string) (deleted int64) {
 		return 0
 	}
 	delete(e.kvs, key)
-	e.changed = true
+	e.log, e.changed = append(e.log, &mvccpb.KeyValue{Key: []byte(key), ModRevision: e.revision + 1}), true
 	return 1
 }
 

@@ -1,0 +1,82 @@
+package update
+
+import (
+	"errors"
+	"fmt"
+	"testing"
+	"testing/synctest"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/read"
+	"github.com/modrev-kv/modrev/internal/testkit/model"
+	"github.com/modrev-kv/modrev/txn"
+)
+
+// copying is a transaction that makes the key "k" a copy of "from".
+type copying struct {
+	exists, readsK bool // "k" does, and the function reads it
+	rivalKey       string
+}
+
+func TestNoSequenceOfFaultsMisleadsATransaction(t *testing.T) {
+	faults := 4
+	if testing.Short() {
+		faults = 2
+	}
+	for _, sc := range []copying{{true, true, "k"}, {false, true, "from"}, {true, false, "from"}, {false, false, "k"}} {
+		for _, cfg := range []txn.Config{{}, {ReceiptPrefix: "/receipts/"}} {
+			t.Run(fmt.Sprintf("%+v/receipts=%v", sc, cfg.ReceiptPrefix != ""), func(t *testing.T) {
+				t.Parallel()
+				synctest.Test(t, func(t *testing.T) {
+					t.Log(model.Explore(faults, func(run *model.Run) bool { return sc.simulate(t, run, cfg) }), "sequences")
+				})
+			})
+		}
+	}
+}
+
+func (sc copying) simulate(t *testing.T, run *model.Run, cfg txn.Config) bool {
+	conn := model.Conn(run.Serve)
+	committer := txn.NewCommitter(conn, cfg)
+	defer committer.Close()
+	_, err := committer.Commit(t.Context(), txn.Request{Writes: []txn.Write{{Key: "from"}, {Key: "k", Delete: !sc.exists}}})
+	require.NoError(t, err)
+
+	runs, copied := 0, int64(0)
+	transactor := Transactor{Getter: read.NewGetter(conn, nil, false), Commit: committer.Commit}
+	response, err := transactor.Transact(run.Strike(t.Context(), "k", sc.rivalKey), func(tx *Tx) error {
+		runs++
+		from, _ := tx.Get("from")
+		if copied = from.GetModRevision(); sc.readsK {
+			_, _ = tx.Get("k")
+		}
+		return tx.Write("k", Edit{Value: from.GetValue()})
+	}, TransactOptions{})
+
+	var wrong string
+	for _, applied := range run.End() {
+		switch {
+		case len(applied) > 1:
+			wrong = "it was applied twice"
+		case err == nil && (len(applied) == 0 || applied[0] != response.Revision):
+			wrong = "it was not applied at that revision"
+		case err != nil && !errors.Is(err, fault.ErrOutcomeUnknown) && len(applied) > 0:
+			wrong = "it was applied"
+		case len(applied) == 1 && run.At(applied[0], "from").GetModRevision() != copied:
+			wrong = "what its last run read had changed"
+		}
+	}
+	readWhatRivalsChange := sc.readsK || sc.rivalKey == "from"
+	switch {
+	case errors.Is(err, fault.ErrGuardFailed):
+		wrong = "it had no guards"
+	case runs > 1 && !(readWhatRivalsChange && run.Met(model.RivalWrites, model.RivalDeletes)):
+		wrong = "nothing that it read changed"
+	case err != nil && cfg.ReceiptPrefix != "" && !run.Met(model.Cancelled, model.LeaseExpires, model.NoSpace, model.NoSpaceAfter):
+		wrong = "a receipt could have settled it"
+	}
+	return assert.Empty(t, wrong, "after %q and %d runs the verdict is %+v, %v", run.Steps, runs, response, err)
+}

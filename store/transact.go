@@ -1,0 +1,66 @@
+package store
+
+import (
+	"context"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/update"
+	"github.com/modrev-kv/modrev/txn"
+)
+
+// TransactOptions are the options of Transact.
+type TransactOptions struct {
+	// Guards are checked with the writes or, if there are none, at the revision that was read.
+	Guards []txn.Guard
+	// Prefetch names keys to read in one request at the start, where each would
+	// take a round trip. Only those that the function gets count as read.
+	Prefetch []string
+}
+
+// TransactResponse is the result of Transact.
+type TransactResponse struct {
+	Changed  bool  // whether any key was written or deleted
+	Revision int64 // of the writes, or else that was read
+}
+
+// Transact runs change as a serializable transaction. change reads one revision,
+// and its own writes. Those are applied together, if nothing that it read has
+// changed. Otherwise it is called again, as often as conflicts require, but never
+// after an unknown outcome. Its error ends the Transact and stays in the chain.
+//
+// If it writes, then by default etcd takes 128 keys and guards together, the keys
+// that it only read included, and a receipt counts as one.
+func (s *Store) Transact(ctx context.Context, change func(*Tx) error, opts TransactOptions) (TransactResponse, error) {
+	call := s.metrics.Begin("transact")
+	response, err := s.transact(ctx, change, opts)
+	call.End(ctx, err)
+	return TransactResponse(response), annotateCall("transact", err)
+}
+
+func (s *Store) transact(ctx context.Context, change func(*Tx) error, opts TransactOptions) (update.TransactResponse, error) {
+	if change == nil {
+		return update.TransactResponse{}, fault.Invalid("nil change function")
+	}
+	transactor := update.Transactor{Getter: s.getter, Commit: s.commit, UseLease: s.pool.Use}
+	response, err := transactor.Transact(ctx, func(tx *update.Tx) error { return change(&Tx{tx}) }, update.TransactOptions(opts))
+	if err == nil && response.Revision == 0 {
+		response.Revision, err = s.revision(ctx)
+	}
+	return response, err
+}
+
+// Tx is a transaction in progress, which lasts until its function returns. It is
+// safe for concurrent use. Once one of its calls has failed, so do the later ones,
+// and nothing is written even if the function ignores that.
+type Tx struct{ tx *update.Tx }
+
+// Get returns a private copy of key, or nil if it is absent. A key that the
+// transaction has written has placeholders for revisions, and no lease yet if it
+// was given a TTL.
+func (tx *Tx) Get(key string) (*mvccpb.KeyValue, error) { return tx.tx.Get(key) }
+
+// Write notes an edit, which means what it does in Update. Several edits of one
+// key are applied as one.
+func (tx *Tx) Write(key string, edit Edit) error { return tx.tx.Write(key, update.Edit(edit)) }
