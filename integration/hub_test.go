@@ -50,6 +50,7 @@ func (s *traffic) HandleRPC(_ context.Context, event stats.RPCStats) {
 			s.counts["open watches"]--
 		}
 	case *stats.InPayload:
+		s.counts["bytes"] += e.Length
 		if r, ok := e.Payload.(*pb.WatchResponse); ok {
 			s.counts["events"] += len(r.Events)
 			s.counts["largest message"] = max(s.counts["largest message"], proto.Size(r))

@@ -14,7 +14,7 @@ const module = "github.com/modrev-kv/modrev/"
 
 func TestImportsGoOneWay(t *testing.T) {
 	for importer, forbidden := range map[string][]string{
-		"store": {"go.etcd.io/etcd/server", "go.etcd.io/bbolt", "k8s.io/", "github.com/evanphx", "gonum.org", module + "store/"},
+		"store": {"go.etcd.io/etcd/server", "go.etcd.io/bbolt", "k8s.io/", "sigs.k8s.io/", "github.com/google/btree", "gonum.org", module + "store/"},
 		"lease": {module + "store"},
 		"txn":   {module + "store", module + "lease"},
 	} {

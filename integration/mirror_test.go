@@ -154,6 +154,54 @@ func TestForeignMirrorFileIsRefusedAndLeftAlone(t *testing.T) {
 	assert.Equal(t, original, left)
 }
 
+func TestMirrorNoticesARestoreThatWasWrittenPast(t *testing.T) {
+	t.Parallel()
+	for name, afterwards := range map[string]string{"other keys": "/m/new", "other values": "/m/lost"} {
+		for _, closed := range []bool{true, false} {
+			t.Run(fmt.Sprintf("%s/closed=%v", name, closed), func(t *testing.T) {
+				c, s := start(t)
+				link, cfg := ownLink(t, c)
+				set(t, s, "/m/kept", "")
+				restore, file := backUp(t, c.Members()[0]), filepath.Join(t.TempDir(), "mirror.db")
+				m := openMirror(t, open(t, cfg), file)
+				mirrored(t, m, s, set(t, s, "/m/lost", "before"))
+				if link.Cut(); closed {
+					require.NoError(t, m.Close())
+				}
+
+				restore()
+				s = open(t, c.Config())
+				set(t, s, afterwards, "after")
+				revision := set(t, s, "/elsewhere", "")
+				if link.Heal(); closed {
+					m = openMirror(t, open(t, cfg), file)
+				}
+				mirrored(t, m, s, revision)
+			})
+		}
+	}
+}
+
+func TestMirrorVerifiesItsFileWithoutTheValues(t *testing.T) {
+	c, s := start(t)
+	const keys, size = 1000, 2000
+	fill(t, c, numbered("/m/", keys), size)
+	file := filepath.Join(t.TempDir(), "mirror.db")
+	require.NoError(t, openMirror(t, s, file).Close())
+	received, cfg := countTraffic(c.Config())
+	mirrored(t, openMirror(t, open(t, cfg), file), s, set(t, s, "/elsewhere", ""))
+	assert.Less(t, received.count("bytes"), keys*size/8)
+}
+
+func TestMirrorBehindABlackHoleSaysWhy(t *testing.T) {
+	c, s := start(t)
+	file := filepath.Join(t.TempDir(), "mirror.db")
+	require.NoError(t, openMirror(t, s, file).Close())
+	link, cfg := ownLink(t, c)
+	link.Freeze()
+	require.ErrorIs(t, openMirror(t, open(t, cfg, store.WithLazyConnect()), file).Err(), store.ErrUnavailable)
+}
+
 const victimVariable = "MODREV_TEST_MIRROR"
 
 // TestMirrorVictim is the process that the next test kills.

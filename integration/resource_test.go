@@ -2,6 +2,8 @@ package integration
 
 import (
 	"context"
+	"crypto/rand"
+	"encoding/hex"
 	"encoding/json"
 	"fmt"
 	"iter"
@@ -171,6 +173,190 @@ func TestTypedWatchAndWait(t *testing.T) {
 		}
 	}
 	assert.Equal(t, []string{"ADDED default/web 1 false", "MODIFIED default/web 2 false", "MODIFIED default/web 0 true", "DELETED default/web 0 false"}, seen)
+}
+
+func TestTypedEventsCarryThePreviousValue(t *testing.T) {
+	_, s := start(t)
+	const key = "/registry/pods/default/web"
+	set(t, s, key, `{"replicas":1}`)
+	set(t, s, key, `{"replicas":2}`)
+	remove(t, s, key)
+	var seen []string
+	for changes, err := range collection[pod](t, s, "pods").Watch(within(t, patience), resource.WatchOptions{AfterRevision: 1, Previous: true}) {
+		require.NoError(t, err)
+		for _, e := range changes.Events {
+			if seen = append(seen, string(e.Type)); e.Previous != nil {
+				seen = append(seen, fmt.Sprint(e.Previous.Value.Replicas, "@", e.Previous.Revision))
+			}
+		}
+		if changes.Revision == 4 {
+			break
+		}
+	}
+	assert.Equal(t, []string{"ADDED", "MODIFIED", "1@2", "DELETED", "2@3"}, seen)
+}
+
+func TestFilteredListsPageAtOneRevision(t *testing.T) {
+	_, s := start(t)
+	pods, ctx := collection[pod](t, s, "pods"), t.Context()
+	var want []string
+	var revision int64
+	for i, name := range numbered("p", 100) {
+		created, err := pods.Create(ctx, resource.Ref{Name: name}, pod{Replicas: i}, plainly)
+		require.NoError(t, err)
+		if revision = created.Revision; i%7 == 0 {
+			want = append(want, name)
+		}
+	}
+	require.NoError(t, pods.Delete(ctx, resource.Ref{Name: want[0]}, resource.DeleteOptions{}))
+	keep := func(o resource.Object[pod]) bool { return o.Value.Replicas%7 == 0 }
+	for _, limit := range []int64{0, 1, 2, 5, 15, 200} {
+		var got []string
+		for opts := (resource.ListOptions{Limit: limit, Revision: revision}); opts.Revision != 0 || opts.Continue != ""; {
+			page, err := pods.ListFunc(ctx, opts, keep)
+			require.NoError(t, err)
+			assert.True(t, page.Continue == "" || len(page.Objects) == int(limit), "a page is full")
+			for _, object := range page.Objects {
+				got = append(got, object.Name)
+			}
+			opts.Revision, opts.Continue = 0, page.Continue
+		}
+		assert.Equal(t, want, got, limit)
+	}
+
+	// A compaction in the middle of a page must not cost what that has found.
+	page, err := pods.ListFunc(ctx, resource.ListOptions{Limit: 10}, func(o resource.Object[pod]) bool {
+		if o.Name == want[1] {
+			compactAll(t, s)
+		}
+		return keep(o)
+	})
+	require.NoError(t, err)
+	require.Len(t, page.Objects, 1)
+	var expired *store.ExpiredTokenError
+	require.ErrorAs(t, second(pods.ListFunc(ctx, resource.ListOptions{Limit: 10, Continue: page.Continue}, keep)), &expired)
+	page, err = pods.ListFunc(ctx, resource.ListOptions{Limit: 1, Continue: expired.Resume}, keep)
+	require.NoError(t, err)
+	assert.Equal(t, want[2], page.Objects[0].Name)
+}
+
+func TestCollectionsShareATransactionAndKeepLeasesAndOwners(t *testing.T) {
+	_, s := start(t)
+	nodes, jobs, ctx := collection[pod](t, s, "nodes"), collection[pod](t, s, "jobs"), t.Context()
+	session, err := s.NewSession(ctx, time.Minute)
+	require.NoError(t, err)
+	require.NoError(t, second(nodes.Apply(ctx, web, []byte(`{"image":"v1"}`), resource.ApplyOptions{Manager: "ci", LeaseID: session.ID()})))
+	old, err := jobs.Create(ctx, resource.Ref{Name: "old"}, pod{}, plainly)
+	require.NoError(t, err)
+	bind := func(tx *store.Tx) error {
+		node, err := nodes.In(tx).Get(web)
+		for range 2 { // the second is against the first's placeholder
+			require.NoError(t, err)
+			node.Value.Replicas++
+			node, err = nodes.In(tx).Update(node, plainly)
+		}
+		require.NoError(t, err)
+		require.NoError(t, second(jobs.In(tx).Create(resource.Ref{Name: "dry"}, pod{}, resource.WriteOptions{DryRun: true})))
+		require.ErrorIs(t, jobs.In(tx).Delete(old.Ref, resource.DeleteOptions{Guards: []txn.Guard{{Key: "g", ModRevision: 1}}}), store.ErrGuardFailed)
+		if _, err := jobs.In(tx).Create(web, pod{}, plainly); err != nil {
+			return err
+		}
+		require.NoError(t, jobs.In(tx).Delete(old.Ref, resource.DeleteOptions{Revision: old.Revision}))
+		_, found, err := jobs.In(tx).Lookup(old.Ref)
+		assert.False(t, found)
+		return err
+	}
+	response, err := transact(t, s, bind)
+	require.NoError(t, err)
+	require.ErrorIs(t, second(transact(t, s, bind)), resource.ErrAlreadyExists)
+	node, err := nodes.Get(ctx, web)
+	require.NoError(t, err)
+	assert.Equal(t, pod{"v1", 2}, node.Value)
+	assert.Equal(t, []int64{response.Revision, response.Revision}, []int64{node.Revision, get(t, s, "/registry/jobs/default/web").ModRevision})
+	assert.Equal(t, 1, count(t, s, "/registry/jobs/"))
+	require.ErrorIs(t, second(nodes.Apply(ctx, web, []byte(`{"image":"v2"}`), resource.ApplyOptions{Manager: "other"})), resource.ErrConflict)
+
+	concurrently(10, func(int) {
+		assert.NoError(t, second(nodes.Modify(ctx, web, func(p *pod) error { p.Replicas++; return nil }, plainly)))
+	})
+	// A write that changes only the lease is still a write.
+	require.NoError(t, second(jobs.Modify(ctx, web, func(*pod) error { return nil }, resource.WriteOptions{LeaseID: session.ID()})))
+	node, err = nodes.Get(ctx, web)
+	require.NoError(t, err)
+	assert.Equal(t, 12, node.Value.Replicas)
+	require.NoError(t, session.Close(ctx))
+	assert.Zero(t, count(t, s, "/registry/"))
+}
+
+func TestDeleteNamespaceKeepsToIt(t *testing.T) {
+	_, s := start(t)
+	for _, key := range []string{"pods/team/a", "pods/team/b", "pods/team-a/x", "pods/default/y", "jobs/team/z"} {
+		set(t, s, "/registry/"+key, "{}")
+	}
+	pods := collection[pod](t, s, "pods")
+	for _, namespace := range []string{"", "..", "team/a"} {
+		require.ErrorIs(t, second(pods.DeleteNamespace(t.Context(), namespace, store.DeletePrefixOptions{})), store.ErrInvalid)
+	}
+	response, err := pods.DeleteNamespace(t.Context(), "team", store.DeletePrefixOptions{})
+	require.NoError(t, err)
+	assert.EqualValues(t, 2, response.Deleted)
+	assert.Equal(t, 3, count(t, s, "/registry/"))
+}
+
+// salted is a Transformer that hides the bytes, ties them to their key, and never
+// stores the same twice. What another generation stored is stale.
+type salted struct{ generation string }
+
+func (s salted) ToStorage(key string, data []byte) ([]byte, error) {
+	return fmt.Appendf(nil, "%s %s %s %x", s.generation, rand.Text(), key, data), nil
+}
+
+func (s salted) FromStorage(key string, stored []byte) ([]byte, bool, error) {
+	fields := strings.Fields(string(stored))
+	if len(fields) != 4 || fields[2] != key {
+		return nil, false, fmt.Errorf("not mine: %s", stored)
+	}
+	data, err := hex.DecodeString(fields[3])
+	return data, fields[0] != s.generation, err
+}
+
+func TestEveryCallGoesThroughTheTransformer(t *testing.T) {
+	c, s := start(t)
+	generation := func(name string) *resource.Collection[pod] {
+		pods, err := resource.New(s, resource.Config[pod]{Root: "/registry", Resource: "pods", Transformer: salted{name}})
+		require.NoError(t, err)
+		return pods
+	}
+	pods, ctx := generation("1"), t.Context()
+	created, err := pods.Create(ctx, web, pod{Image: "hunter2"}, plainly)
+	require.NoError(t, err)
+	same, err := pods.Update(ctx, created, plainly)
+	require.NoError(t, err)
+	assert.Equal(t, created, same)
+	rotated, err := generation("2").Update(ctx, created, plainly)
+	require.NoError(t, err)
+	assert.Greater(t, rotated.Revision, created.Revision)
+
+	require.NoError(t, second(pods.MergePatch(ctx, web, []byte(`{"secret":"hunter2"}`), plainly)))
+	require.NoError(t, second(pods.JSONPatch(ctx, web, []byte(`[{"op":"move","from":"/secret","path":"/other"}]`), plainly)))
+	require.NoError(t, second(pods.Apply(ctx, web, []byte(`{"replicas":2}`), resource.ApplyOptions{Manager: "m"})))
+	require.NoError(t, second(pods.Modify(ctx, web, func(p *pod) error { p.Replicas++; return nil }, plainly)))
+	page, err := pods.List(ctx, resource.ListOptions{})
+	require.NoError(t, err)
+	assert.Equal(t, pod{"hunter2", 3}, page.Objects[0].Value)
+	assert.NotContains(t, fmt.Sprint(etcdEvents(t, c, "/registry/")), "hunter2")
+
+	set(t, s, "/registry/pods/default/web", `{"image":"hunter2"}`)
+	var undecodable *resource.DecodeError
+	for _, err := range []error{
+		second(pods.Get(ctx, web)), second(pods.MergePatch(ctx, web, []byte(`{}`), plainly)),
+		second(pods.Apply(ctx, web, []byte(`{}`), resource.ApplyOptions{Manager: "m"})),
+	} {
+		require.ErrorAs(t, err, &undecodable)
+		require.ErrorContains(t, err, "transformer")
+		assert.NotContains(t, err.Error(), "hunter2")
+	}
+	require.NoError(t, pods.Delete(ctx, web, resource.DeleteOptions{}))
 }
 
 func TestEditsOfStoredJSONLoseNothing(t *testing.T) {

@@ -49,6 +49,8 @@ func BenchmarkKubeAPIServerFaults(b *testing.B) {
 				require.NoError(b, etcd.MoveLeader(b.Context(), etcd.Members()[0]))
 				maps := startKubeAPIServer(b, build.program, etcd.Config().Endpoints).CoreV1().ConfigMaps(metav1.NamespaceSystem)
 				defer etcd.Members()[fault.member].Heal()
+				_, err := maps.Create(b.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: "read"}}, metav1.CreateOptions{})
+				require.NoError(b, err)
 
 				const requests = 900
 				var failed atomic.Int64
@@ -68,7 +70,7 @@ func BenchmarkKubeAPIServerFaults(b *testing.B) {
 						if n%2 == 0 {
 							_, err = maps.Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: fmt.Sprint(n)}}, metav1.CreateOptions{})
 						} else {
-							_, err = maps.Get(ctx, "extension-apiserver-authentication", metav1.GetOptions{})
+							_, err = maps.Get(ctx, "read", metav1.GetOptions{})
 						}
 						took[n] = time.Since(began)
 						if err != nil {

@@ -49,7 +49,8 @@ type vetoKey struct{}
 
 // WithVeto lets veto end a write under ctx between two attempts, and only while
 // it is certainly not applied. Cancelling ctx would also end an attempt in
-// flight, and leave its outcome unknown.
+// flight, and leave its outcome unknown. Likewise it can end a watch whose stream
+// has broken, before that resumes.
 func WithVeto(ctx context.Context, veto func() error) context.Context {
 	return context.WithValue(ctx, vetoKey{}, veto)
 }

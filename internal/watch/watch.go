@@ -106,6 +106,9 @@ func (c *consumer) recover(ctx context.Context, failure error) error {
 		return failure
 	}
 	c.hub.metrics.Count(ctx, telemetry.WatchRestart)
+	if err := rpc.Veto(ctx); err != nil {
+		return err
+	}
 	if time.Since(c.failed) > time.Second {
 		c.backoff = rpc.Backoff{}
 	}

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"runtime/debug"
+	"syscall"
 	"time"
 
 	"go.etcd.io/bbolt"
@@ -82,7 +83,7 @@ func load(path string, size int64) (s *snapshot, prefix string, err error) {
 		})
 	})
 	if err != nil {
-		return nil, "", fmt.Errorf("%w: %w", ErrDamaged, err)
+		return nil, "", blame(err)
 	}
 	return s, prefix, nil
 }
@@ -99,15 +100,24 @@ func openDB(path string, readOnly bool) (db *bbolt.DB, err error) {
 		})
 		return err
 	})
-	switch _, isPathError := errors.AsType[*fs.PathError](err); {
-	case err == nil || isPathError:
-		return db, err
+	switch {
+	case err == nil:
+		return db, nil
 	case errors.Is(err, bolterrors.ErrTimeout):
 		return nil, errInUse
 	default:
 		_ = opened.Close() // bbolt has not, if it panicked
-		return nil, fmt.Errorf("%w: %w", ErrDamaged, err)
+		return nil, blame(err)
 	}
+}
+
+// blame returns err as damage, unless the system refused to open, lock or map the
+// file, which says nothing of its content.
+func blame(err error) error {
+	if _, refused := errors.AsType[syscall.Errno](err); refused {
+		return err
+	}
+	return fmt.Errorf("%w: %w", ErrDamaged, err)
 }
 
 // recoverAsDamage turns into an error the panic or memory fault with which bbolt meets

@@ -4,11 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/mvccpb"
-
+	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/store"
 )
 
@@ -22,11 +20,17 @@ const (
 func (m *Mirror) follow() {
 	defer close(m.stopped)
 	for {
-		err := m.checkCluster(m.ctx)
+		var err error
+		if !m.current.Load().verified {
+			if err = m.checkCluster(m.ctx); err == nil {
+				err = m.verify()
+			}
+		}
 		if err == nil {
 			err = m.watch()
+			m.markVerified(false)
 		}
-		if errors.Is(err, store.ErrCompacted) {
+		if errors.Is(err, store.ErrCompacted) || errors.Is(err, errDiverged) {
 			if err = m.relist(m.ctx); err == nil {
 				continue
 			}
@@ -44,84 +48,93 @@ func (m *Mirror) follow() {
 	}
 }
 
-// clusterID returns 0 if the members answer but will not tell.
-func (m *Mirror) clusterID(ctx context.Context) (uint64, error) {
-	status, err := m.store.Status(ctx)
-	if err != nil || status.ClusterID != 0 || slices.ContainsFunc(status.Members, func(m store.MemberStatus) bool { return m.Healthy }) {
-		return status.ClusterID, err
-	}
-	return 0, status.Members[0].Err
-}
-
-func (m *Mirror) checkCluster(ctx context.Context) error {
-	id, err := m.clusterID(ctx)
-	if s := m.current.Load(); err == nil && s != nil && id != 0 && s.clusterID != 0 && id != s.clusterID {
-		return fmt.Errorf("%w: the copy is of cluster %x, and the Store reaches %x", ErrMismatch, s.clusterID, id)
-	}
-	if err == nil {
-		m.verified.Store(true)
-	}
-	return err
-}
-
 // watch returns why the watch ended.
 func (m *Mirror) watch() error {
-	s := m.current.Load()
-	for changes, err := range m.store.Watch(m.ctx, m.prefix, store.WatchOptions{AfterRevision: s.revision}) {
+	var verified time.Time
+	beforeResuming := func() error {
+		m.markVerified(false)
+		pause(m.ctx, time.Until(verified.Add(retryInterval))) // to spare etcd if streams keep breaking
+		defer func() { verified = time.Now() }()
+		return m.verify()
+	}
+	opts := store.WatchOptions{AfterRevision: m.current.Load().revision}
+	for item, err := range m.store.Watch(rpc.WithVeto(m.ctx, beforeResuming), m.prefix, opts) {
 		if err != nil {
 			return err
 		}
-		s = s.after(changes.Revision, changes.Events)
-		m.publish(s, changes.Events, false)
+		s, changes := m.current.Load().after(item.Revision, item.Events)
+		if len(item.Events) == 0 {
+			m.noProgress.Store(false)
+		} else {
+			m.backlog.add(s, changes)
+		}
+		if m.saver != nil {
+			m.saver.note(s, item.Events, false)
+		}
+		m.publish(s)
 	}
 	return nil
 }
 
-// relist replaces the copy. The old one is served until the new one is whole.
-func (m *Mirror) relist(ctx context.Context) error {
+// list reads a snapshot of prefix from etcd.
+func (m *Mirror) list(ctx context.Context, prefix string) (*snapshot, error) {
 	s := newSnapshot(0, 0)
-	for page, err := range m.store.Pages(ctx, m.prefix, store.ListOptions{}) {
+	for page, err := range m.store.Pages(ctx, prefix, store.ListOptions{}) {
 		if err != nil {
-			return err
+			return nil, err
 		}
 		s.revision = page.Revision
 		for _, kv := range page.Kvs {
 			s.tree.ReplaceOrInsert(newEntry(kv))
 		}
 	}
-	var err error
-	if old := m.current.Load(); old != nil && old.clusterID != 0 {
+	return s, nil
+}
+
+// relist replaces the copy. The old one is served until the new one is whole.
+func (m *Mirror) relist(ctx context.Context) error {
+	s, err := m.list(ctx, m.prefix)
+	if err != nil {
+		return err
+	}
+	old := m.current.Load()
+	if old != nil {
+		s.seq = old.seq + 1
+	}
+	if old != nil && old.clusterID != 0 {
 		s.clusterID, err = old.clusterID, m.checkCluster(ctx)
 	} else {
 		s.clusterID, err = m.clusterID(ctx)
 	}
-	if err == nil {
-		m.publish(s, nil, true)
+	if err != nil {
+		return err
 	}
-	return err
+	s.verified = true
+	m.backlog.clear()
+	if m.saver != nil {
+		m.saver.note(s, nil, true)
+	}
+	m.publish(s)
+	return nil
 }
 
-func (m *Mirror) publish(s *snapshot, events []*mvccpb.Event, whole bool) {
-	if m.saver != nil {
-		m.saver.note(s, events, whole)
-	}
+func (m *Mirror) publish(s *snapshot) {
 	if old := m.current.Swap(s); old != nil {
 		close(old.replaced)
+		if old.seq != s.seq {
+			close(old.changed)
+		}
 	}
 }
 
 // keepInTouch asks the cluster for its revision, and sees whether the copy
-// gets there. The watch cannot tell: it reconnects in silence.
+// gets there. The watch cannot tell: a quiet one looks like one that is cut off.
 func (m *Mirror) keepInTouch() {
 	for {
 		ctx, cancel := context.WithTimeout(m.ctx, touchTimeout)
-		// Unlike Store.Revision, this needs no permission outside the prefix.
-		response, err := m.store.Get(ctx, m.prefix+"\x00", store.GetOptions{})
-		if err == nil && !m.verified.Load() {
-			err = m.checkCluster(ctx)
-		}
+		revision, err := m.readRevision(ctx)
 		if err == nil {
-			_, err = m.await(ctx, response.Revision)
+			_, err = m.await(ctx, revision, true)
 		}
 		cancel()
 		if err != nil {

@@ -2,7 +2,9 @@
 // optionally kept on disk, and serves reads from it.
 //
 // Every read sees one whole revision, and says which. It may be stale: ask for
-// a MinRevision to see your own writes, and look at InTouch.
+// a MinRevision to see your own writes, or for a Consistent read to see everyone's.
+// [Mirror.Watch] tells of the changes, and a [View] has the objects of a
+// Collection decoded and indexed.
 package mirror
 
 import (
@@ -12,6 +14,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/modrev-kv/modrev/internal/batch"
 	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/store"
 )
@@ -41,10 +44,14 @@ type Mirror struct {
 	prefix string
 	saver  *saver // nil without a file
 
-	current  atomic.Pointer[snapshot]
-	verified atomic.Bool // the cluster is known to be the copy's
-	inTouch  atomic.Bool
-	trouble  atomic.Pointer[error] // why it is not in touch
+	current atomic.Pointer[snapshot]
+	backlog backlog
+	inTouch atomic.Bool
+	trouble atomic.Pointer[error] // why it is not in touch
+
+	revisions batch.Queue[struct{}, int64] // shares the reads of the cluster's revision
+	// noProgress is set from when a wait for the watch was in vain until its next mark.
+	noProgress atomic.Bool
 
 	stopped chan struct{} // closed once the copy will advance no further
 
@@ -60,6 +67,7 @@ type Mirror struct {
 func Open(ctx context.Context, s *store.Store, prefix string, opts Options) (*Mirror, error) {
 	m := &Mirror{store: s, prefix: prefix, stopped: make(chan struct{})}
 	m.ctx, m.stop = context.WithCancelCause(context.Background())
+	m.revisions.Plan, m.revisions.Send, m.revisions.CallCost = shareAll, m.sendRevisionRead, revisionReadCost
 	m.close = sync.OnceValue(m.shutDown)
 	if err := m.open(ctx, opts.File); err != nil {
 		_ = m.close() // err says more
@@ -87,6 +95,8 @@ func (m *Mirror) open(ctx context.Context, path string) error {
 			m.current.Store(saved)
 			if err := m.checkCluster(ctx); errors.Is(err, ErrMismatch) {
 				return fmt.Errorf("%s: %w", path, err)
+			} else if err != nil {
+				m.loseTouch(err)
 			}
 			return nil
 		}

@@ -11,11 +11,16 @@ import (
 	"github.com/modrev-kv/modrev/store"
 )
 
-// ReadOptions are the options of Get, List and Count.
+// ReadOptions are the options of a read of a Mirror or a View.
 type ReadOptions struct {
 	// MinRevision makes the read wait until the copy has reached it. Pass the
 	// Revision of a write to see that write.
 	MinRevision int64
+	// Consistent makes the read linearizable, so it fails without a quorum. It
+	// learns the cluster's revision by a request that concurrent reads share, and
+	// waits for the copy to get there. Where that takes long, or cannot be done, as
+	// behind grpc-proxy, the answer is read from etcd.
+	Consistent bool
 }
 
 // State says how current an answer is.
@@ -46,20 +51,23 @@ type CountResponse struct {
 
 // Get returns a copy of one key, which must be under the Mirror's prefix.
 func (m *Mirror) Get(ctx context.Context, key string, opts ReadOptions) (GetResponse, error) {
-	s, state, err := m.view(ctx, key, opts)
+	s, state, err := m.read(ctx, key, opts, func() (*snapshot, error) {
+		response, err := m.store.Get(ctx, cmp.Or(key, "\x00"), store.GetOptions{}) // no key is empty
+		s := newSnapshot(0, response.Revision)
+		if response.KV != nil {
+			s.tree.ReplaceOrInsert(newEntry(response.KV))
+		}
+		return s, err
+	})
 	if err != nil {
 		return GetResponse{}, err
 	}
-	response := GetResponse{State: state}
-	if e := s.get(key); e != nil {
-		response.KV = e.keyValue()
-	}
-	return response, nil
+	return GetResponse{State: state, KV: s.get(key).keyValue()}, nil
 }
 
 // List returns copies of the keys under prefix, which must start with the Mirror's.
 func (m *Mirror) List(ctx context.Context, prefix string, opts ReadOptions) (ListResponse, error) {
-	s, state, err := m.view(ctx, prefix, opts)
+	s, state, err := m.read(ctx, prefix, opts, func() (*snapshot, error) { return m.list(ctx, prefix) })
 	if err != nil {
 		return ListResponse{}, err
 	}
@@ -72,48 +80,77 @@ func (m *Mirror) List(ctx context.Context, prefix string, opts ReadOptions) (Lis
 
 // Count counts the keys under prefix, which must start with the Mirror's.
 func (m *Mirror) Count(ctx context.Context, prefix string, opts ReadOptions) (CountResponse, error) {
-	s, state, err := m.view(ctx, prefix, opts)
+	var counted store.ListResponse
+	var remote *snapshot
+	s, state, err := m.read(ctx, prefix, opts, func() (_ *snapshot, err error) {
+		counted, err = m.store.List(ctx, prefix, store.ListOptions{Limit: 1, KeysOnly: true})
+		remote = newSnapshot(0, counted.Revision)
+		return remote, err
+	})
 	if err != nil {
 		return CountResponse{}, err
 	}
 	response := CountResponse{State: state}
+	if s == remote {
+		response.Count = counted.Count
+	}
 	for range s.under(prefix) {
 		response.Count++
 	}
 	return response, nil
 }
 
-func (m *Mirror) view(ctx context.Context, key string, opts ReadOptions) (*snapshot, State, error) {
+// read returns the snapshot from which to answer a read of key. That is what
+// fromEtcd returns if the copy cannot serve a consistent one.
+func (m *Mirror) read(ctx context.Context, key string, opts ReadOptions, fromEtcd func() (*snapshot, error)) (s *snapshot, _ State, err error) {
 	switch {
 	case !strings.HasPrefix(key, m.prefix):
-		return nil, State{}, m.annotate(fmt.Errorf("%w: %.256q is outside it", store.ErrInvalid, key))
+		err = fmt.Errorf("%w: %.256q is outside it", store.ErrInvalid, key)
 	case opts.MinRevision < 0:
-		return nil, State{}, m.annotate(fmt.Errorf("%w: negative revision %d", store.ErrInvalid, opts.MinRevision))
+		err = fmt.Errorf("%w: negative revision %d", store.ErrInvalid, opts.MinRevision)
+	case opts.Consistent:
+		s, err = m.consistent(ctx, fromEtcd)
 	}
-	s, err := m.await(ctx, opts.MinRevision)
+	if err == nil && (s == nil || s.revision < opts.MinRevision) {
+		s, err = m.await(ctx, opts.MinRevision, opts.Consistent)
+	}
 	if err != nil {
 		return nil, State{}, m.annotate(err)
 	}
-	return s, State{Revision: s.revision, InTouch: m.inTouch.Load()}, nil
+	return s, State{Revision: s.revision, InTouch: opts.Consistent || m.inTouch.Load()}, nil
 }
 
-// await returns the current snapshot once it has reached revision.
-func (m *Mirror) await(ctx context.Context, revision int64) (*snapshot, error) {
+// await returns the current snapshot once it has reached revision and, if so
+// asked, is verified.
+func (m *Mirror) await(ctx context.Context, revision int64, verified bool) (*snapshot, error) {
 	for m.ctx.Err() == nil {
 		s := m.current.Load()
-		if s.revision >= revision {
+		if s.revision >= revision && (s.verified || !verified) {
 			return s, nil
 		}
 		m.store.RequestProgress(revision)
-		select {
-		case <-s.replaced:
-		case <-m.stopped:
-			if m.current.Load() == s {
-				return nil, cmp.Or(context.Cause(m.ctx), ErrClosed)
-			}
-		case <-ctx.Done():
-			return nil, fmt.Errorf("at revision %d, waiting for %d: %w", s.revision, revision, ctx.Err())
+		if err := m.wait(ctx, s.replaced); err != nil && ctx.Err() != nil {
+			return nil, fmt.Errorf("at revision %d, waiting for %d: %w", s.revision, revision, err)
+		} else if err != nil {
+			return nil, err
 		}
 	}
 	return nil, context.Cause(m.ctx)
+}
+
+// wait returns nil once event is closed, or else why that will not happen.
+func (m *Mirror) wait(ctx context.Context, event <-chan struct{}) error {
+	select {
+	case <-event:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-m.stopped:
+	}
+	select {
+	case <-event:
+		return nil
+	default:
+		return cmp.Or(context.Cause(m.ctx), ErrClosed)
+	}
 }

@@ -2,7 +2,9 @@ package mirror
 
 import (
 	"bytes"
+	"cmp"
 	"iter"
+	"slices"
 	"strings"
 
 	"github.com/google/btree"
@@ -21,13 +23,28 @@ func newEntry(kv *mvccpb.KeyValue) *entry {
 	return &entry{string(kv.Key), bytes.Clone(kv.Value), kv.CreateRevision, kv.ModRevision, kv.Version, kv.Lease}
 }
 
-// keyValue returns a copy.
+// keyValue returns a copy, or nil for nil.
 func (e *entry) keyValue() *mvccpb.KeyValue {
+	if e == nil {
+		return nil
+	}
 	return &mvccpb.KeyValue{
 		Key: []byte(e.key), Value: bytes.Clone(e.value),
 		CreateRevision: e.createRevision, ModRevision: e.modRevision, Version: e.version, Lease: e.lease,
 	}
 }
+
+// equal reports whether e and other say the same. The revision alone does not
+// tell, since a restored cluster uses revisions again.
+func (e *entry) equal(other *entry) bool {
+	return e == other || e.modRevision == other.modRevision && e.createRevision == other.createRevision &&
+		e.version == other.version && e.lease == other.lease && bytes.Equal(e.value, other.value)
+}
+
+// change is what became of one key. One of the two may be nil.
+type change struct{ before, after *entry }
+
+func (c change) key() string { return cmp.Or(c.after, c.before).key }
 
 // snapshot is one whole revision. Once published it never changes, so readers
 // take no lock; the next one shares its tree, copy on write.
@@ -35,26 +52,74 @@ type snapshot struct {
 	clusterID uint64
 	revision  int64
 	tree      *btree.BTreeG[*entry]
-	replaced  chan struct{} // closed when a later snapshot is published
+	// verified says that the copy was found to be of the cluster's present history,
+	// and that the watch has not broken since.
+	verified bool
+
+	seq      int64         // grows when the tree changes, which progress alone does not do
+	changed  chan struct{} // closed when a snapshot with a later seq is published
+	replaced chan struct{} // closed when any later snapshot is
 }
 
+const btreeDegree = 16
+
 func newSnapshot(clusterID uint64, revision int64) *snapshot {
-	const degree = 16
-	tree := btree.NewG(degree, func(a, b *entry) bool { return a.key < b.key })
-	return &snapshot{clusterID, revision, tree, make(chan struct{})}
+	return &snapshot{
+		clusterID: clusterID, revision: revision, tree: btree.NewG(btreeDegree, func(a, b *entry) bool { return a.key < b.key }),
+		changed: make(chan struct{}), replaced: make(chan struct{}),
+	}
+}
+
+// successor returns a snapshot with the same keys, for the caller to finish.
+func (s *snapshot) successor() *snapshot {
+	next := *s
+	next.replaced = make(chan struct{})
+	return &next
 }
 
 // after returns the snapshot that follows s. Only one goroutine may call it.
-func (s *snapshot) after(revision int64, events []*mvccpb.Event) *snapshot {
-	next := &snapshot{s.clusterID, revision, s.tree.Clone(), make(chan struct{})}
+func (s *snapshot) after(revision int64, events []*mvccpb.Event) (*snapshot, []change) {
+	next := s.successor()
+	next.revision = revision
+	if len(events) == 0 {
+		return next, nil
+	}
+	next.tree, next.seq, next.changed = s.tree.Clone(), s.seq+1, make(chan struct{})
+	changes := make([]change, 0, len(events))
 	for _, event := range events {
-		if event.Type == mvccpb.Event_DELETE {
-			next.tree.Delete(newEntry(event.Kv))
+		var c change
+		if e := newEntry(event.Kv); event.Type == mvccpb.Event_DELETE {
+			c.before, _ = next.tree.Delete(e)
 		} else {
-			next.tree.ReplaceOrInsert(newEntry(event.Kv))
+			c.before, _ = next.tree.ReplaceOrInsert(e)
+			c.after = e
+		}
+		if c != (change{}) {
+			changes = append(changes, c)
 		}
 	}
-	return next
+	return next, changes
+}
+
+// since returns, in key order, how s differs from old under prefix.
+func (s *snapshot) since(old *snapshot, prefix string) (changes []change) {
+	olds := slices.Collect(old.under(prefix))
+	for e := range s.under(prefix) {
+		for len(olds) > 0 && olds[0].key < e.key {
+			changes, olds = append(changes, change{before: olds[0]}), olds[1:]
+		}
+		c := change{after: e}
+		if len(olds) > 0 && olds[0].key == e.key {
+			c.before, olds = olds[0], olds[1:]
+		}
+		if c.before == nil || !c.before.equal(e) {
+			changes = append(changes, c)
+		}
+	}
+	for _, e := range olds {
+		changes = append(changes, change{before: e})
+	}
+	return changes
 }
 
 // get returns nil for an absent key.

@@ -6,7 +6,7 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/txn"
 )
@@ -18,6 +18,7 @@ type ApplyOptions struct {
 	Force   bool   // takes fields from other managers
 	Guards  []txn.Guard
 	TTL     time.Duration
+	LeaseID clientv3.LeaseID
 	DryRun  bool
 }
 
@@ -35,15 +36,17 @@ func (c *Collection[T]) Apply(ctx context.Context, ref Ref, configuration []byte
 	if opts.Manager == "" || !utf8.ValidString(opts.Manager) {
 		refusal = cmp.Or(refusal, invalid("Apply needs a manager, in UTF-8"))
 	}
-	writeOpts := WriteOptions{Guards: opts.Guards, TTL: opts.TTL, DryRun: opts.DryRun}
-	return c.write(ctx, "apply", ref, writeOpts, func(current *mvccpb.KeyValue) ([]byte, error) {
+	writeOpts := WriteOptions{Guards: opts.Guards, TTL: opts.TTL, LeaseID: opts.LeaseID, DryRun: opts.DryRun}
+	return c.write(c.direct(ctx), "apply", ref, writeOpts, func(old *record) ([]byte, error) {
 		if refusal != nil {
 			return nil, refusal
 		}
-		stored := []byte("{}")
-		if current != nil {
-			stored = current.Value
+		if old == nil {
+			old = &record{data: []byte("{}")}
 		}
-		return apply(stored, configuration, opts.Manager, opts.Force)
+		if old.err != nil {
+			return nil, old.err
+		}
+		return apply(old.data, configuration, opts.Manager, opts.Force)
 	})
 }

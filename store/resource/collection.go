@@ -24,6 +24,8 @@ type Config[T any] struct {
 	// Codec is JSON if nil. With that, json.RawMessage is stored and returned
 	// byte for byte.
 	Codec Codec[T]
+	// Transformer, if not nil, stands between the codec's bytes and etcd.
+	Transformer Transformer
 }
 
 // Ref names an object. Neither part may be "." or "..", or hold a slash.
@@ -85,6 +87,9 @@ func checkSegment(what, segment string) error {
 	return nil
 }
 
+// Prefix returns what the keys of all the Collection's objects start with.
+func (c *Collection[T]) Prefix() string { return c.prefix }
+
 // Key returns the key of an object, for use in a guard.
 func (c *Collection[T]) Key(ref Ref) (string, error) {
 	ref, key, err := c.locate(ref)
@@ -115,25 +120,33 @@ func (c *Collection[T]) scope(namespace string, all bool) (string, error) {
 	return c.prefix + namespace + "/", checkSegment("namespace", namespace)
 }
 
-// identify returns the object of a key under the prefix, without its value.
+// identify returns the object of a key, without its value.
 func (c *Collection[T]) identify(kv *mvccpb.KeyValue) (Object[T], error) {
-	object := Object[T]{Ref: Ref{Name: string(kv.Key[len(c.prefix):])}, Revision: kv.ModRevision}
+	object := Object[T]{Ref: Ref{Name: strings.TrimPrefix(string(kv.Key), c.prefix)}, Revision: kv.ModRevision}
 	if !c.cfg.ClusterWide {
 		object.Namespace, object.Name, _ = strings.Cut(object.Name, "/")
 	}
-	if _, key, _ := c.locate(object.Ref); key != string(kv.Key) {
+	if _, key, err := c.locate(object.Ref); err != nil || key != string(kv.Key) {
 		return object, &DecodeError{Key: string(kv.Key), Err: errForeignKey}
 	}
 	return object, nil
 }
 
-// decode returns the object's name and revision even if it fails.
-func (c *Collection[T]) decode(kv *mvccpb.KeyValue) (Object[T], error) {
+// Decode returns the object that kv holds, as the Store or a mirror gave it. With
+// a *DecodeError it still returns the name and the revision. nil is ErrNotFound.
+func (c *Collection[T]) Decode(kv *mvccpb.KeyValue) (Object[T], error) {
+	if kv == nil {
+		return Object[T]{}, ErrNotFound
+	}
 	object, err := c.identify(kv)
 	if err != nil {
 		return object, err
 	}
-	value, err := c.cfg.Codec.Decode(kv.Value)
+	data, _, err := c.fromStorage(kv)
+	if err != nil {
+		return object, err
+	}
+	value, err := c.cfg.Codec.Decode(data)
 	if err != nil {
 		return object, &DecodeError{Key: string(kv.Key), Err: err}
 	}

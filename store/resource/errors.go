@@ -83,6 +83,9 @@ type redacted struct{ err error }
 func (d redacted) Unwrap() error { return d.err }
 
 func (d redacted) Error() string {
+	if e, ok := errors.AsType[transformerError](d.err); ok {
+		return "the transformer failed: " + redacted{e.error}.Error()
+	}
 	if e, ok := errors.AsType[*json.SyntaxError](d.err); ok {
 		return fmt.Sprintf("malformed JSON at byte %d", e.Offset)
 	}

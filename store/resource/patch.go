@@ -10,7 +10,6 @@ import (
 	"strings"
 
 	jsonpatch "github.com/evanphx/json-patch/v5"
-	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/modrev-kv/modrev/store"
 )
@@ -106,15 +105,15 @@ func replacesRootWithNonObject(operation jsonpatch.Operation) bool {
 
 func (c *Collection[T]) patch(ctx context.Context, ref Ref, patch []byte, opts WriteOptions, apply func(stored []byte) ([]byte, error)) (Object[T], error) {
 	refusal := checkInput("patch", patch)
-	return c.write(ctx, "patch", ref, opts, func(current *mvccpb.KeyValue) ([]byte, error) {
-		if err := cmp.Or(refusal, c.require(current, 0)); err != nil {
+	return c.write(c.direct(ctx), "patch", ref, opts, func(old *record) ([]byte, error) {
+		if err := cmp.Or(refusal, c.requireData(old, 0)); err != nil {
 			return nil, err
 		}
-		before, err := parseDocument("stored object", current.Value)
+		before, err := parseDocument("stored object", old.data)
 		if err != nil {
 			return nil, err
 		}
-		patched, err := withoutPanic(apply, current.Value)
+		patched, err := withoutPanic(apply, old.data)
 		if err != nil {
 			return nil, err
 		}
@@ -123,13 +122,13 @@ func (c *Collection[T]) patch(ctx context.Context, ref Ref, patch []byte, opts W
 			return nil, err
 		}
 		if reflect.DeepEqual(before, after) {
-			return current.Value, nil
+			return old.data, nil
 		}
 		takeManagedFields(after) // they are as deep as the object, and then some
 		if err := checkDepth("result", after); err != nil {
 			return nil, err
 		}
-		return trackUpdate(current.Value, patched, opts.Manager)
+		return trackUpdate(old.data, patched, opts.Manager)
 	})
 }
 

@@ -14,6 +14,7 @@ type WatchOptions struct {
 	Namespace     string // empty: the default
 	AllNamespaces bool
 	AfterRevision int64 // 0: the revision at which Watch is called
+	Previous      bool  // asks for Event.Previous
 }
 
 // EventType says what happened to an object.
@@ -30,7 +31,10 @@ const (
 type Event[T any] struct {
 	Type   EventType
 	Object Object[T] // for Deleted, only its Ref and Revision
-	Err    error     // a *DecodeError, which does not end the watch
+	// Previous is the object before the change, if WatchOptions asked for it. It is
+	// nil for Added, and if it cannot be decoded.
+	Previous *Object[T]
+	Err      error // Object's *DecodeError, which does not end the watch
 }
 
 // Changes is one whole revision, or with no events a progress mark.
@@ -45,7 +49,7 @@ func (c *Collection[T]) Watch(ctx context.Context, opts WatchOptions) iter.Seq2[
 	if err != nil {
 		return func(yield func(Changes[T], error) bool) { yield(Changes[T]{}, c.annotateScope("watch", err)) }
 	}
-	untyped := c.store.Watch(ctx, prefix, store.WatchOptions{AfterRevision: opts.AfterRevision})
+	untyped := c.store.Watch(ctx, prefix, store.WatchOptions{AfterRevision: opts.AfterRevision, PrevKV: opts.Previous})
 	return func(yield func(Changes[T], error) bool) {
 		for changes, err := range untyped {
 			typed := Changes[T]{Revision: changes.Revision}
@@ -60,13 +64,16 @@ func (c *Collection[T]) Watch(ctx context.Context, opts WatchOptions) iter.Seq2[
 }
 
 func (c *Collection[T]) event(e *mvccpb.Event) Event[T] {
-	event, read := Event[T]{Type: Modified}, c.decode
+	event, read := Event[T]{Type: Modified}, c.Decode
 	if e.Type == mvccpb.Event_DELETE {
 		event.Type, read = Deleted, c.identify
 	} else if e.Kv.CreateRevision == e.Kv.ModRevision {
 		event.Type = Added
 	}
 	event.Object, event.Err = read(e.Kv)
+	if previous, err := c.Decode(e.PrevKv); err == nil {
+		event.Previous = &previous
+	}
 	return event
 }
 
@@ -83,7 +90,7 @@ func (c *Collection[T]) WaitFor(ctx context.Context, ref Ref, done func(*Object[
 	_, err = c.store.WaitFor(ctx, key, func(kv *mvccpb.KeyValue) (bool, error) {
 		last = nil
 		if kv != nil {
-			object, err := c.decode(kv)
+			object, err := c.Decode(kv)
 			if err != nil {
 				return false, err
 			}

@@ -2,20 +2,23 @@ package resource
 
 import (
 	"bytes"
+	"cmp"
 	"context"
-	"fmt"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/store"
 	"github.com/modrev-kv/modrev/txn"
 )
 
-// WriteOptions are the options of Create, Update and the patches.
+// WriteOptions are the options of Create, Update, Modify and the patches.
 type WriteOptions struct {
 	Guards []txn.Guard
-	TTL    time.Duration // as in store.PutOptions; 0 keeps any expiry
+	// With neither TTL nor LeaseID, the object keeps any expiry that it has.
+	TTL     time.Duration    // as in store.PutOptions
+	LeaseID clientv3.LeaseID // such as a Session's; excludes TTL
 	// DryRun checks the write, guards included, and returns what it would
 	// store, at the object's present revision. It writes nothing, so it does
 	// not meet etcd's limits or write permissions.
@@ -34,8 +37,12 @@ type DeleteOptions struct {
 
 // Create stores a new object, or fails with ErrAlreadyExists.
 func (c *Collection[T]) Create(ctx context.Context, ref Ref, value T, opts WriteOptions) (Object[T], error) {
-	return c.write(ctx, "create", ref, opts, func(current *mvccpb.KeyValue) ([]byte, error) {
-		if current != nil {
+	return c.create(c.direct(ctx), ref, value, opts)
+}
+
+func (c *Collection[T]) create(edit editor, ref Ref, value T, opts WriteOptions) (Object[T], error) {
+	return c.write(edit, "create", ref, opts, func(old *record) ([]byte, error) {
+		if old != nil {
 			return nil, ErrAlreadyExists
 		}
 		return c.encode(value)
@@ -45,111 +52,77 @@ func (c *Collection[T]) Create(ctx context.Context, ref Ref, value T, opts Write
 // Update replaces an object that is still at object.Revision, or fails with a
 // *ConflictError or ErrNotFound. Fields that T does not declare are lost.
 func (c *Collection[T]) Update(ctx context.Context, object Object[T], opts WriteOptions) (Object[T], error) {
-	return c.write(ctx, "update", object.Ref, opts, func(current *mvccpb.KeyValue) ([]byte, error) {
+	return c.update(c.direct(ctx), object, opts)
+}
+
+func (c *Collection[T]) update(edit editor, object Object[T], opts WriteOptions) (Object[T], error) {
+	return c.write(edit, "update", object.Ref, opts, func(old *record) ([]byte, error) {
 		if object.Revision <= 0 {
 			return nil, invalid("the object has no revision")
 		}
-		if err := c.require(current, object.Revision); err != nil {
+		if err := c.requireData(old, object.Revision); err != nil {
 			return nil, err
 		}
-		data, err := c.encode(object.Value)
-		if err != nil {
-			return nil, err
-		}
-		return trackUpdate(current.Value, data, opts.Manager)
+		return c.replace(old.data, object.Value, opts.Manager)
 	})
+}
+
+// Modify reads an object, lets change alter its value, and stores that as Update
+// would. It fails with ErrNotFound, or with change's error. change is called as
+// the function of store.Store.Update is: again after a conflict, with a value of
+// its own each time, and never after an unknown outcome.
+func (c *Collection[T]) Modify(ctx context.Context, ref Ref, change func(value *T) error, opts WriteOptions) (Object[T], error) {
+	if change == nil {
+		return Object[T]{}, c.annotate("modify", ref, invalid("nil change function"))
+	}
+	return c.write(c.direct(ctx), "modify", ref, opts, func(old *record) ([]byte, error) {
+		if err := c.requireData(old, 0); err != nil {
+			return nil, err
+		}
+		value, err := c.cfg.Codec.Decode(bytes.Clone(old.data)) // the value may share it
+		if err != nil {
+			return nil, &DecodeError{Key: string(old.kv.Key), Err: err}
+		}
+		if err := change(&value); err != nil {
+			return nil, err
+		}
+		return c.replace(old.data, value, opts.Manager)
+	})
+}
+
+func (c *Collection[T]) replace(stored []byte, value T, manager string) ([]byte, error) {
+	data, err := c.encode(value)
+	if err != nil {
+		return nil, err
+	}
+	return trackUpdate(stored, data, manager)
 }
 
 // Delete removes an object, or fails with ErrNotFound or a *ConflictError.
 func (c *Collection[T]) Delete(ctx context.Context, ref Ref, opts DeleteOptions) error {
+	return c.delete(c.direct(ctx), ref, opts)
+}
+
+func (c *Collection[T]) delete(edit editor, ref Ref, opts DeleteOptions) error {
 	ref, key, err := c.locate(ref)
 	if err == nil {
-		_, err = c.edit(ctx, key, opts.Guards, opts.DryRun, func(current *mvccpb.KeyValue) (*store.Edit, error) {
-			return &store.Edit{Delete: true}, c.require(current, opts.Revision)
+		_, err = edit(key, opts.Guards, func(current *mvccpb.KeyValue) (*store.Edit, error) {
+			if err := c.require(current, opts.Revision); err != nil || opts.DryRun {
+				return nil, err
+			}
+			return &store.Edit{Delete: true}, nil
 		})
 	}
 	return c.annotate("delete", ref, err)
 }
 
-// require checks that an object exists, at revision unless that is 0.
-func (c *Collection[T]) require(current *mvccpb.KeyValue, revision int64) error {
-	switch {
-	case revision < 0:
-		return invalid("negative revision %d", revision)
-	case current == nil:
-		return ErrNotFound
-	case revision == 0 || revision == current.ModRevision:
-		return nil
+// DeleteNamespace is the Store's DeletePrefix for the Collection's objects in one
+// namespace. That must be named: the empty one is not taken for the default.
+func (c *Collection[T]) DeleteNamespace(ctx context.Context, namespace string, opts store.DeletePrefixOptions) (store.DeletePrefixResponse, error) {
+	prefix, err := c.scope(namespace, false)
+	if err := cmp.Or(err, checkSegment("namespace", namespace)); err != nil {
+		return store.DeletePrefixResponse{}, c.annotateScope("delete", err)
 	}
-	object, _ := c.decode(current) // the conflict matters more
-	return &ConflictError[T]{Current: object}
-}
-
-func (c *Collection[T]) encode(value T) ([]byte, error) {
-	data, err := c.cfg.Codec.Encode(value)
-	if err != nil {
-		return nil, invalid("cannot encode the value: %w", redacted{err})
-	}
-	return data, nil
-}
-
-// write stores what next makes of the current object, unless that is the same
-// bytes. It stores nothing that the Collection could not read back.
-func (c *Collection[T]) write(ctx context.Context, verb string, ref Ref, opts WriteOptions, next func(current *mvccpb.KeyValue) ([]byte, error)) (Object[T], error) {
-	ref, key, err := c.locate(ref)
-	if err == nil && opts.TTL < 0 {
-		err = invalid("negative TTL")
-	}
-	if err != nil {
-		return Object[T]{}, c.annotate(verb, ref, err)
-	}
-	object := Object[T]{Ref: ref}
-	object.Revision, err = c.edit(ctx, key, opts.Guards, opts.DryRun, func(current *mvccpb.KeyValue) (*store.Edit, error) {
-		data, err := next(current)
-		if err != nil {
-			return nil, err
-		}
-		object.Value, err = c.cfg.Codec.Decode(data)
-		if err != nil {
-			return nil, invalid("the result could not be read back: %w", redacted{err})
-		}
-		if current != nil && opts.TTL == 0 && bytes.Equal(data, current.Value) {
-			return nil, nil
-		}
-		return &store.Edit{Value: data, TTL: opts.TTL}, nil
-	})
-	if err != nil {
-		return Object[T]{}, c.annotate(verb, ref, err)
-	}
-	return object, nil
-}
-
-// edit returns the key's mod revision afterwards. Guards count even where
-// nothing is written.
-func (c *Collection[T]) edit(ctx context.Context, key string, guards []txn.Guard, dryRun bool, change func(*mvccpb.KeyValue) (*store.Edit, error)) (int64, error) {
-	response, err := c.store.Update(ctx, key, func(current *mvccpb.KeyValue) (*store.Edit, error) {
-		edit, err := change(current)
-		if dryRun {
-			return nil, err
-		}
-		return edit, err
-	}, store.UpdateOptions{Guards: guards})
-	if err == nil && !response.Changed && len(guards) > 0 {
-		err = c.checkGuards(ctx, guards)
-	}
-	return response.KV.GetModRevision(), err
-}
-
-func (c *Collection[T]) checkGuards(ctx context.Context, guards []txn.Guard) error {
-	keys := make([]string, len(guards))
-	for i, g := range guards {
-		keys[i] = g.Key
-	}
-	response, err := c.store.GetMany(ctx, keys, store.GetOptions{})
-	for i, kv := range response.Kvs {
-		if kv.GetModRevision() != guards[i].ModRevision {
-			return fmt.Errorf("%w: %q", store.ErrGuardFailed, keys[i])
-		}
-	}
-	return err
+	response, err := c.store.DeletePrefix(ctx, prefix, opts)
+	return response, c.annotateScope("delete", err)
 }

@@ -1,0 +1,221 @@
+package integration
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"iter"
+	"maps"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/modrev-kv/modrev/integration/etcdtest"
+	"github.com/modrev-kv/modrev/store"
+	"github.com/modrev-kv/modrev/store/mirror"
+	"github.com/modrev-kv/modrev/store/resource"
+)
+
+var consistently = mirror.ReadOptions{Consistent: true}
+
+// countingCodec is JSON, and counts what it decodes.
+type countingCodec struct{ decoded atomic.Int64 }
+
+func (*countingCodec) Encode(p pod) ([]byte, error) { return json.Marshal(p) }
+
+func (c *countingCodec) Decode(data []byte) (p pod, err error) {
+	c.decoded.Add(1)
+	err = json.Unmarshal(data, &p)
+	return p, err
+}
+
+// viewOfPods has the objects under /m/pods/, by each word of their image.
+func viewOfPods(t *testing.T, s *store.Store, m *mirror.Mirror, codec resource.Codec[pod]) *mirror.View[pod] {
+	t.Helper()
+	pods, err := resource.New(s, resource.Config[pod]{Root: "/m", Resource: "pods", ClusterWide: true, Codec: codec})
+	require.NoError(t, err)
+	v, err := mirror.NewView(m, pods, mirror.Indexes[pod]{"image": func(o resource.Object[pod]) []string { return strings.Fields(o.Value.Image) }})
+	require.NoError(t, err)
+	t.Cleanup(v.Close)
+	return v
+}
+
+func TestConsistentReadsSeeEveryEarlierWrite(t *testing.T) {
+	t.Parallel()
+	for _, proxied := range []bool{false, true} {
+		t.Run(fmt.Sprint("proxied=", proxied), func(t *testing.T) {
+			c, writer := start(t)
+			cfg := c.Config()
+			if proxied {
+				cfg = viaProxy(t, c)
+			}
+			s, ctx := open(t, cfg), within(t, patience)
+			m := openMirror(t, s, "")
+			v := viewOfPods(t, s, m, nil)
+			concurrently(8, func(i int) {
+				for n := range bulk(20) {
+					name := fmt.Sprint(i, "-", n)
+					set(t, writer, "/m/pods/"+name, "{}")
+					revision := set(t, writer, "/elsewhere"+name, "")
+					got, getErr := m.Get(ctx, "/m/pods/"+name, consistently)
+					list, listErr := m.List(ctx, fmt.Sprint("/m/pods/", i), consistently)
+					counted, countErr := m.Count(ctx, fmt.Sprint("/m/pods/", i), consistently)
+					objects, viewErr := v.Read(ctx, consistently)
+					if assert.Equal(t, make([]error, 4), []error{getErr, listErr, countErr, viewErr}) {
+						assert.NotNil(t, got.KV)
+						assert.Equal(t, []int{n + 1, n + 1}, []int{len(list.Kvs), int(counted.Count)})
+						assert.NoError(t, second(objects.Get(resource.Ref{Name: name})))
+						assert.GreaterOrEqual(t, min(got.Revision, list.Revision, counted.Revision, objects.Revision), revision)
+					}
+				}
+			})
+		})
+	}
+}
+
+func TestConsistentReadsComeFromTheCopy(t *testing.T) {
+	c, writer := start(t)
+	fill(t, c, []string{"/m/large"}, 1<<20)
+	received, cfg := countTraffic(c.Config())
+	m := openMirror(t, open(t, cfg), "")
+	eventually(t, "a consistent read after a write elsewhere moves no value", func() bool {
+		before := received.count("bytes")
+		set(t, writer, "/elsewhere", "")
+		got, err := m.Get(t.Context(), "/m/large", consistently)
+		require.NoError(t, err)
+		return len(got.KV.Value) == 1<<20 && received.count("bytes")-before < 1<<19
+	})
+}
+
+func TestConsistentReadsFailWithoutAQuorum(t *testing.T) {
+	t.Parallel()
+	c := etcdtest.New(t, etcdtest.WithMembers(3))
+	m := openMirror(t, open(t, c.Config()), "")
+	c.Members()[1].Stop()
+	c.Members()[2].Stop()
+	require.ErrorIs(t, second(m.Get(within(t, 500*time.Millisecond), "/m/k", consistently)), context.DeadlineExceeded)
+	require.NoError(t, second(m.Get(t.Context(), "/m/k", mirror.ReadOptions{})))
+}
+
+// follower keeps what a mirror's feed has told it.
+type follower struct {
+	next  func() (store.Changes, error, bool)
+	kvs   map[string]*mvccpb.KeyValue
+	items int
+}
+
+func follow(t *testing.T, m *mirror.Mirror, prefix string) *follower {
+	next, stop := iter.Pull2(m.Watch(within(t, patience), prefix))
+	t.Cleanup(stop)
+	return &follower{next: next, kvs: map[string]*mvccpb.KeyValue{}}
+}
+
+// until takes items up to revision, and checks each against etcd's.
+func (f *follower) until(t *testing.T, s *store.Store, prefix string, revision int64) (last store.Changes) {
+	t.Helper()
+	for last.Revision < revision {
+		var err error
+		last, err, _ = f.next()
+		require.NoError(t, err)
+		f.items++
+		for _, event := range last.Events {
+			key := string(event.Kv.Key)
+			require.Equal(t, f.kvs[key].String(), event.PrevKv.String())
+			if f.kvs[key] = event.Kv; event.Type == mvccpb.Event_DELETE {
+				delete(f.kvs, key)
+			}
+		}
+	}
+	want, err := s.List(t.Context(), prefix, store.ListOptions{Revision: last.Revision})
+	require.NoError(t, err)
+	require.ElementsMatch(t, keysOf(want.Kvs), slices.Collect(maps.Keys(f.kvs)))
+	for _, kv := range want.Kvs {
+		require.Equal(t, kv.ModRevision, f.kvs[string(kv.Key)].ModRevision)
+	}
+	return last
+}
+
+func TestFeedServesQuickAndSlowConsumersAndARelist(t *testing.T) {
+	c, s := start(t)
+	link, cfg := ownLink(t, c)
+	set(t, s, "/m/a/same", "")
+	set(t, s, "/m/a/doomed", "")
+	revision := set(t, s, "/m/b", "")
+	m := openMirror(t, open(t, cfg), "")
+	quick, slow := follow(t, m, "/m/a/"), follow(t, m, "/m/")
+	assert.Len(t, quick.until(t, s, "/m/a/", revision).Events, 2)
+	slow.until(t, s, "/m/", revision)
+
+	const writes = 12 // of more than the backlog holds
+	for range writes {
+		set(t, s, "/m/b", "")
+		revision = set(t, s, "/m/a/large", strings.Repeat("v", 256<<10))
+		quick.until(t, s, "/m/a/", revision)
+	}
+	assert.Equal(t, 1+writes, quick.items)
+	assert.Len(t, slow.until(t, s, "/m/", revision).Events, 2)
+	assert.Equal(t, 2, slow.items)
+
+	link.Cut()
+	remove(t, s, "/m/a/doomed")
+	revision = set(t, s, "/m/a/new", "")
+	compactAll(t, s)
+	link.Heal()
+	assert.Len(t, quick.until(t, s, "/m/a/", revision).Events, 2)
+
+	require.NoError(t, m.Close())
+	_, err, _ := quick.next()
+	require.ErrorIs(t, err, mirror.ErrClosed)
+}
+
+func TestViewDecodesEachChangeOnceAndKeepsItsIndex(t *testing.T) {
+	c, s := start(t)
+	link, cfg := ownLink(t, c)
+	for name, value := range map[string]string{"a": `{"image":"x y y"}`, "b": `{"image":"y"}`, "c": `{"image":"yy"}`, "bad": "junk"} {
+		set(t, s, "/m/pods/"+name, value)
+	}
+	set(t, s, "/m/other", "junk")
+	var codec countingCodec
+	m := openMirror(t, open(t, cfg), "")
+	v := viewOfPods(t, s, m, &codec)
+	at := func(revision int64) *mirror.Snapshot[pod] {
+		objects, err := v.Read(within(t, patience), mirror.ReadOptions{MinRevision: revision})
+		require.NoError(t, err)
+		return objects
+	}
+	with := func(objects *mirror.Snapshot[pod], image string) (names string) {
+		found, err := objects.ByIndex("image", image)
+		require.NoError(t, err)
+		for _, object := range found {
+			names += object.Name
+		}
+		return names
+	}
+	first := at(0)
+	assert.Len(t, slices.Collect(first.All()), 3)
+	assert.Equal(t, "/m/pods/bad", first.Undecodable()[0].Key)
+	require.ErrorIs(t, second(first.Get(resource.Ref{Name: "absent"})), resource.ErrNotFound)
+	require.ErrorContains(t, second(first.Get(resource.Ref{Name: "bad"})), "cannot decode")
+	require.ErrorIs(t, second(first.ByIndex("colour", "")), store.ErrInvalid)
+
+	moved := at(set(t, s, "/m/pods/a", `{"image":"z"}`))
+	assert.Equal(t, []string{"", "b", "a"}, []string{with(moved, "x"), with(moved, "y"), with(moved, "z")})
+	link.Cut()
+	remove(t, s, "/m/pods/b")
+	revision := set(t, s, "/m/pods/bad", `{"image":"y"}`)
+	compactAll(t, s)
+	link.Heal()
+	assert.Equal(t, "bad", with(at(revision), "y"))
+	assert.Equal(t, "ab", with(first, "y"), "a snapshot never changes")
+	assert.EqualValues(t, 4+2, codec.decoded.Load())
+
+	require.ErrorIs(t, second(mirror.NewView(m, collection[pod](t, s, "outside"), nil)), store.ErrInvalid)
+	v.Close()
+	require.ErrorIs(t, second(v.Read(t.Context(), mirror.ReadOptions{})), mirror.ErrClosed)
+}

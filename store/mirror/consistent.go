@@ -1,0 +1,75 @@
+package mirror
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/modrev-kv/modrev/internal/batch"
+	"github.com/modrev-kv/modrev/store"
+)
+
+const (
+	// A consistent read waits for the watch this long, beyond four round trips.
+	// etcd serves a watch that lags every 100 ms.
+	progressPatience = 250 * time.Millisecond
+	// revisionReadCost paces the sharing. A caller adds nothing to a shared read,
+	// so this is about what it would spend on its own.
+	revisionReadCost = 15 * time.Microsecond
+)
+
+// consistent returns a snapshot that holds every write which ended before the call.
+func (m *Mirror) consistent(ctx context.Context, fromEtcd func() (*snapshot, error)) (*snapshot, error) {
+	if m.ctx.Err() != nil {
+		return nil, context.Cause(m.ctx)
+	}
+	before, began := m.current.Load(), time.Now()
+	if !before.verified || m.noProgress.Load() {
+		return fromEtcd()
+	}
+	revision, err := m.sharedRevision(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if revision < before.revision { // it was restored, which the watch has yet to find out
+		return fromEtcd()
+	}
+	if s := m.current.Load(); s.revision >= revision && s.verified {
+		return s, nil
+	}
+	patient, cancel := context.WithTimeout(ctx, progressPatience+4*time.Since(began))
+	defer cancel()
+	s, err := m.await(patient, revision, true)
+	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
+		m.noProgress.Store(true)
+		return fromEtcd()
+	}
+	return s, err
+}
+
+// readRevision reads the cluster's, linearizably. Unlike Store.Revision, it needs
+// no permission outside the prefix.
+func (m *Mirror) readRevision(ctx context.Context) (int64, error) {
+	response, err := m.store.Get(ctx, m.prefix+"\x00", store.GetOptions{})
+	return response.Revision, err
+}
+
+// sharedRevision is readRevision in a request that is sent after the call began.
+// The Store would share Gets too, but etcd would look up the key once for each.
+func (m *Mirror) sharedRevision(ctx context.Context) (revision int64, err error) {
+	if sent, alone := m.revisions.Enter(); alone {
+		defer func() { m.revisions.Leave(sent, err) }()
+		return m.readRevision(ctx)
+	}
+	return m.revisions.Join(ctx, struct{}{})
+}
+
+func shareAll() func(struct{}) batch.Placement {
+	return func(struct{}) batch.Placement { return batch.InBatch }
+}
+
+func (m *Mirror) sendRevisionRead(ctx context.Context, callers []struct{}) ([]int64, error) {
+	revision, err := m.readRevision(ctx)
+	return slices.Repeat([]int64{revision}, len(callers)), err
+}

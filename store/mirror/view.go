@@ -1,0 +1,108 @@
+package mirror
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"sync/atomic"
+
+	"github.com/modrev-kv/modrev/store"
+	"github.com/modrev-kv/modrev/store/resource"
+)
+
+// Indexes has, by the name of each index, a function that returns the values
+// under which an object is to be found. The functions must be safe for concurrent
+// use, and must not change the object.
+type Indexes[T any] map[string]func(resource.Object[T]) []string
+
+// View holds the objects of a Collection, decoded and indexed, and follows a
+// Mirror. Each object is decoded once for each change, or less if the View falls
+// behind. It is safe for concurrent use.
+type View[T any] struct {
+	mirror  *Mirror
+	current atomic.Pointer[contents[T]]
+
+	closed  atomic.Bool
+	stop    context.CancelFunc
+	stopped chan struct{} // closed once it will advance no further
+}
+
+// NewView returns a View of c, whose prefix must start with m's. The View lasts
+// until it or m is closed.
+func NewView[T any](m *Mirror, c *resource.Collection[T], indexes Indexes[T]) (*View[T], error) {
+	if m == nil || c == nil {
+		return nil, fmt.Errorf("mirror: %w: a View needs a Mirror and a Collection", store.ErrInvalid)
+	}
+	for name, index := range indexes {
+		if index == nil {
+			return nil, m.annotate(fmt.Errorf("%w: the index %q has no function", store.ErrInvalid, name))
+		}
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	s, _, err := m.read(ctx, c.Prefix(), ReadOptions{}, nil)
+	if err != nil {
+		stop()
+		return nil, err
+	}
+	v := &View[T]{mirror: m, stop: stop, stopped: make(chan struct{})}
+	v.current.Store(newContents(c, maps.Clone(indexes)).at(s))
+	go v.follow(ctx)
+	return v, nil
+}
+
+func (v *View[T]) follow(ctx context.Context) {
+	defer close(v.stopped)
+	defer v.stop()
+	for {
+		old := v.current.Load()
+		s, changes, err := v.mirror.next(ctx, old.source, old.collection.Prefix())
+		if err != nil {
+			return // it or the Mirror has stopped
+		}
+		v.current.Store(old.after(s, changes))
+		close(old.replaced)
+	}
+}
+
+// Close stops the View, and leaves the Mirror open. Snapshots stay readable.
+func (v *View[T]) Close() {
+	v.closed.Store(true)
+	v.stop()
+	<-v.stopped
+}
+
+// Read returns the objects at one revision, which is no older than what the Mirror
+// itself would have answered. It copies nothing.
+func (v *View[T]) Read(ctx context.Context, opts ReadOptions) (*Snapshot[T], error) {
+	if v.closed.Load() {
+		return nil, v.mirror.annotate(ErrClosed)
+	}
+	prefix := v.current.Load().collection.Prefix()
+	var remote *snapshot
+	s, state, err := v.mirror.read(ctx, prefix, opts, func() (_ *snapshot, err error) {
+		remote, err = v.mirror.list(ctx, prefix)
+		return remote, err
+	})
+	if err != nil {
+		return nil, err
+	}
+	if s == remote {
+		return &Snapshot[T]{state, v.current.Load().at(remote)}, nil
+	}
+	for {
+		c := v.current.Load()
+		if c.source.seq >= s.seq {
+			state.Revision = max(state.Revision, c.source.revision)
+			return &Snapshot[T]{state, c}, nil
+		}
+		select {
+		case <-c.replaced:
+		case <-ctx.Done():
+			return nil, v.mirror.annotate(fmt.Errorf("the view is at revision %d, and the copy at %d: %w", c.source.revision, s.revision, ctx.Err()))
+		case <-v.stopped:
+			if v.current.Load() == c {
+				return nil, v.mirror.annotate(ErrClosed)
+			}
+		}
+	}
+}
