@@ -1,9 +1,11 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -12,6 +14,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/client/v3/concurrency"
 	"go.etcd.io/etcd/client/v3/kubernetes"
 	"golang.org/x/sync/errgroup"
@@ -52,6 +55,7 @@ func compare(b *testing.B, peer, modrev func() float64) {
 	for round := range rounds {
 		for turn := range 2 {
 			who := (round + turn) % 2
+			runtime.GC() // so that neither collects the other's garbage
 			rates[who] = append(rates[who], [2]func() float64{peer, modrev}[who]())
 		}
 		ratios = append(ratios, rates[1][round]/rates[0][round])
@@ -93,13 +97,17 @@ func BenchmarkTransact(b *testing.B) {
 			}
 			stm := func(ctx context.Context, caller int) error {
 				keys, prefetched := keysOf(caller)
-				_, err := concurrency.NewSTM(peer.Client, func(stm concurrency.STM) error {
-					for i, key := range keys {
-						stm.Put(key, plus(stm.Get(key), 2*i-1))
+				for {
+					_, err := concurrency.NewSTM(peer.Client, func(stm concurrency.STM) error {
+						for i, key := range keys {
+							stm.Put(key, plus(stm.Get(key), 2*i-1))
+						}
+						return nil
+					}, concurrency.WithAbortContext(ctx), concurrency.WithPrefetch(prefetched...))
+					if !errors.Is(err, rpctypes.ErrFutureRev) { // its second read may reach a member that lags
+						return err
 					}
-					return nil
-				}, concurrency.WithAbortContext(ctx), concurrency.WithPrefetch(prefetched...))
-				return err
+				}
 			}
 			transact := func(ctx context.Context, caller int) error {
 				keys, prefetched := keysOf(caller)
@@ -184,26 +192,28 @@ func BenchmarkConsistent(b *testing.B) {
 		crowd(b)
 	})
 	b.Run("Get/after-a-write", func(b *testing.B) { compare(b, afterWrites(200, peerGet), afterWrites(200, get)) })
-	b.Run("Pass", func(b *testing.B) {
-		compare(b, afterWrites(1, func(ctx context.Context, _ int) error {
-			for opts := (kubernetes.ListOptions{Limit: 10_000}); ; {
+	pass := func(ctx context.Context, _ int) error {
+		snapshot, err := view.Read(ctx, consistently)
+		require.NoError(b, err)
+		seen := 0
+		for p := range snapshot.All() {
+			seen += min(len(p.Value.Node), 1)
+		}
+		require.Equal(b, objects, seen)
+		return nil
+	}
+	for _, limit := range []int64{500, 10_000} {
+		page := func(ctx context.Context, _ int) error {
+			for opts := (kubernetes.ListOptions{Limit: limit}); ; {
 				page, err := peer.Kubernetes.List(ctx, "/pods/", opts)
 				if err != nil || int64(len(page.Kvs)) == page.Count {
 					return err
 				}
-				opts.Revision, opts.Continue = max(opts.Revision, page.Revision), string(page.Kvs[len(page.Kvs)-1].Key)+"\x00"
+				opts.Revision, opts.Continue = cmp.Or(opts.Revision, page.Revision), string(page.Kvs[len(page.Kvs)-1].Key)+"\x00"
 			}
-		}), afterWrites(10, func(ctx context.Context, _ int) error {
-			snapshot, err := view.Read(ctx, consistently)
-			require.NoError(b, err)
-			seen := 0
-			for p := range snapshot.All() {
-				seen += min(len(p.Value.Node), 1)
-			}
-			require.Equal(b, objects, seen)
-			return nil
-		}))
-	})
+		}
+		b.Run(fmt.Sprint("Pass/limit=", limit), func(b *testing.B) { compare(b, afterWrites(1, page), afterWrites(10, pass)) })
+	}
 	b.Run("ByIndex", func(b *testing.B) {
 		for n := 0; b.Loop(); n++ {
 			snapshot, err := view.Read(b.Context(), mirror.ReadOptions{})

@@ -9,6 +9,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -96,4 +97,11 @@ func FuzzDamagedFile(f *testing.F) {
 		copy(data[int(offset)%len(data):], damage)
 		openCopy(t, filepath.Join(t.TempDir(), "m"), data)
 	})
+}
+
+func TestARefusalByTheSystemIsNoDamage(t *testing.T) {
+	for _, refusal := range []error{syscall.ENOLCK, syscall.ENOMEM, &os.PathError{Err: syscall.EACCES}} {
+		assert.Equal(t, refusal, blame(refusal))
+	}
+	require.ErrorIs(t, blame(errBadPage), ErrDamaged)
 }

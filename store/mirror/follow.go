@@ -85,7 +85,7 @@ func (m *Mirror) list(ctx context.Context, prefix string) (*snapshot, error) {
 		}
 		s.revision = page.Revision
 		for _, kv := range page.Kvs {
-			s.tree.ReplaceOrInsert(newEntry(kv))
+			s.put(kv)
 		}
 	}
 	return s, nil

@@ -97,7 +97,7 @@ func readSnapshot(tx *bbolt.Tx) (*snapshot, string, error) {
 		if proto.Unmarshal(payload, &kv) != nil || !slices.Equal(key, recordKey(string(kv.Key))) || tx.Bucket(keysBucket).Get(key) == nil {
 			return errors.New("a record is misplaced")
 		}
-		if _, repeated := s.tree.ReplaceOrInsert(newEntry(&kv)); repeated {
+		if s.put(&kv).before != nil {
 			return errors.New("a record is repeated")
 		}
 		sum += recordSum(record)

@@ -55,7 +55,7 @@ func (m *Mirror) Get(ctx context.Context, key string, opts ReadOptions) (GetResp
 		response, err := m.store.Get(ctx, cmp.Or(key, "\x00"), store.GetOptions{}) // no key is empty
 		s := newSnapshot(0, response.Revision)
 		if response.KV != nil {
-			s.tree.ReplaceOrInsert(newEntry(response.KV))
+			s.put(response.KV)
 		}
 		return s, err
 	})

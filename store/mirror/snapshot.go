@@ -41,6 +41,13 @@ func (e *entry) equal(other *entry) bool {
 		e.version == other.version && e.lease == other.lease && bytes.Equal(e.value, other.value)
 }
 
+// slot is an entry in the tree. It repeats the key, so that a search need not
+// visit each entry on its way, which would miss the processor's cache.
+type slot struct {
+	key   string
+	entry *entry
+}
+
 // change is what became of one key. One of the two may be nil.
 type change struct{ before, after *entry }
 
@@ -51,7 +58,7 @@ func (c change) key() string { return cmp.Or(c.after, c.before).key }
 type snapshot struct {
 	clusterID uint64
 	revision  int64
-	tree      *btree.BTreeG[*entry]
+	tree      *btree.BTreeG[slot]
 	// verified says that the copy was found to be of the cluster's present history,
 	// and that the watch has not broken since.
 	verified bool
@@ -65,7 +72,7 @@ const btreeDegree = 16
 
 func newSnapshot(clusterID uint64, revision int64) *snapshot {
 	return &snapshot{
-		clusterID: clusterID, revision: revision, tree: btree.NewG(btreeDegree, func(a, b *entry) bool { return a.key < b.key }),
+		clusterID: clusterID, revision: revision, tree: btree.NewG(btreeDegree, func(a, b slot) bool { return a.key < b.key }),
 		changed: make(chan struct{}), replaced: make(chan struct{}),
 	}
 }
@@ -88,17 +95,24 @@ func (s *snapshot) after(revision int64, events []*mvccpb.Event) (*snapshot, []c
 	changes := make([]change, 0, len(events))
 	for _, event := range events {
 		var c change
-		if e := newEntry(event.Kv); event.Type == mvccpb.Event_DELETE {
-			c.before, _ = next.tree.Delete(e)
+		if event.Type == mvccpb.Event_DELETE {
+			old, _ := next.tree.Delete(slot{key: string(event.Kv.Key)})
+			c.before = old.entry
 		} else {
-			c.before, _ = next.tree.ReplaceOrInsert(e)
-			c.after = e
+			c = next.put(event.Kv)
 		}
 		if c != (change{}) {
 			changes = append(changes, c)
 		}
 	}
 	return next, changes
+}
+
+// put may be called only before s is published.
+func (s *snapshot) put(kv *mvccpb.KeyValue) change {
+	e := newEntry(kv)
+	old, _ := s.tree.ReplaceOrInsert(slot{e.key, e})
+	return change{old.entry, e}
 }
 
 // since returns, in key order, how s differs from old under prefix.
@@ -124,14 +138,14 @@ func (s *snapshot) since(old *snapshot, prefix string) (changes []change) {
 
 // get returns nil for an absent key.
 func (s *snapshot) get(key string) *entry {
-	e, _ := s.tree.Get(&entry{key: key})
-	return e
+	found, _ := s.tree.Get(slot{key: key})
+	return found.entry
 }
 
 func (s *snapshot) under(prefix string) iter.Seq[*entry] {
 	return func(yield func(*entry) bool) {
-		s.tree.AscendGreaterOrEqual(&entry{key: prefix}, func(e *entry) bool {
-			return strings.HasPrefix(e.key, prefix) && yield(e)
+		s.tree.AscendGreaterOrEqual(slot{key: prefix}, func(next slot) bool {
+			return strings.HasPrefix(next.key, prefix) && yield(next.entry)
 		})
 	}
 }

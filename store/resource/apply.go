@@ -22,9 +22,9 @@ type ApplyOptions struct {
 	DryRun  bool
 }
 
-// Apply makes configuration, a JSON object, the whole of what opts.Manager
-// wants of an object, as Kubernetes' server-side apply does without a schema:
-// objects merge field by field, and a list is one field.
+// Apply makes configuration, a JSON object, the whole of what opts.Manager wants
+// of an object, as Kubernetes' server-side apply does. Objects merge field by
+// field, and lists as Config.Schema says.
 //
 // It creates an absent object, and removes the fields that the manager has
 // dropped and nobody else owns. It fails with an *ApplyConflictError rather
@@ -32,21 +32,54 @@ type ApplyOptions struct {
 // it writes nothing. Owners are stored in the object's metadata.managedFields.
 // The limits are those of MergePatch.
 func (c *Collection[T]) Apply(ctx context.Context, ref Ref, configuration []byte, opts ApplyOptions) (Object[T], error) {
-	refusal := checkInput("configuration", configuration)
-	if opts.Manager == "" || !utf8.ValidString(opts.Manager) {
-		refusal = cmp.Or(refusal, invalid("Apply needs a manager, in UTF-8"))
+	ref, _, _ = c.locate(ref) // write reports a bad one
+	wanted, err := parseInputDocument("configuration", configuration)
+	switch {
+	case err != nil:
+	case opts.Manager == "" || !utf8.ValidString(opts.Manager):
+		err = invalid("Apply needs a manager, in UTF-8")
+	case !isZero(takeManagedFields(wanted)):
+		err = invalid("a configuration must not set metadata.managedFields")
+	}
+	if err != nil {
+		return Object[T]{}, c.annotate("apply", ref, err)
 	}
 	writeOpts := WriteOptions{Guards: opts.Guards, TTL: opts.TTL, LeaseID: opts.LeaseID, DryRun: opts.DryRun}
 	return c.write(c.direct(ctx), "apply", ref, writeOpts, func(old *record) ([]byte, error) {
-		if refusal != nil {
-			return nil, refusal
-		}
-		if old == nil {
-			old = &record{data: []byte("{}")}
-		}
-		if old.err != nil {
+		return c.apply(ctx, ref, old, cloneDocument(wanted), opts)
+	})
+}
+
+func (c *Collection[T]) apply(ctx context.Context, ref Ref, old *record, wanted document, opts ApplyOptions) ([]byte, error) {
+	data := []byte("{}")
+	if old != nil {
+		if data = old.data; old.err != nil {
 			return nil, old.err
 		}
-		return apply(old.data, configuration, opts.Manager, opts.Force)
-	})
+	}
+	stored, err := parseDocument("stored object", data)
+	if err != nil {
+		return nil, err
+	}
+	apiVersion := cmp.Or(apiVersionOf(wanted), apiVersionOf(stored))
+	before, err := newManaged(stored, takeManagedFields(stored), apiVersion)
+	if err != nil {
+		return nil, invalid("the stored object has damaged managedFields: %w", err)
+	}
+	if apiVersion != "" {
+		if err := c.takeResourceVersion(wanted, old); err != nil {
+			return nil, err
+		}
+	}
+	if err := c.shape.respell(wanted, stored); err != nil {
+		return nil, err
+	}
+	after, err := before.apply(ctx, c.cfg.Schema, wanted, opts.Manager, opts.Force)
+	if err == nil {
+		err = c.checkResult(ctx, ref, before.doc, after.doc, apiVersion)
+	}
+	if err != nil || after.equal(before) {
+		return data, err
+	}
+	return after.format()
 }

@@ -6,10 +6,35 @@ import (
 )
 
 // Codec turns values into stored bytes and back. It must be safe for
-// concurrent use. Patches and Apply need one whose bytes are a JSON object.
+// concurrent use. Patches and Apply work on its bytes, so they need those to be
+// the value as a JSON object. To encrypt or compress, use a Transformer.
 type Codec[T any] interface {
 	Encode(T) ([]byte, error)
 	Decode([]byte) (T, error)
+}
+
+func (c *Collection[T]) encode(value T) ([]byte, error) {
+	data, err := c.cfg.Codec.Encode(value)
+	if err != nil {
+		return nil, invalid("cannot encode the value: %w", redacted{err})
+	}
+	return data, nil
+}
+
+// decode hides the owners from a type whose metadata has no room for them.
+func (c *Collection[T]) decode(data []byte) (T, error) {
+	value, err := c.cfg.Codec.Decode(data)
+	if err == nil || !bytes.Contains(data, []byte(managedFieldsName)) {
+		return value, err
+	}
+	doc, _ := parseDocument("object", data) // if it is none, err says more
+	if takeManagedFields(doc) == nil {
+		return value, err
+	}
+	if data, err = formatDocument(doc); err != nil {
+		return value, err
+	}
+	return c.cfg.Codec.Decode(data)
 }
 
 type jsonCodec[T any] struct{}

@@ -8,9 +8,11 @@ package resource
 import (
 	"cmp"
 	"fmt"
+	"reflect"
 	"strings"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"sigs.k8s.io/structured-merge-diff/v6/typed"
 
 	"github.com/modrev-kv/modrev/store"
 )
@@ -26,6 +28,9 @@ type Config[T any] struct {
 	Codec Codec[T]
 	// Transformer, if not nil, stands between the codec's bytes and etcd.
 	Transformer Transformer
+	// Schema, if not nil, tells Apply which lists merge by key, and which objects
+	// are one field. Without it, a list is one field unless its items have owners.
+	Schema *typed.ParseableType
 }
 
 // Ref names an object. Neither part may be "." or "..", or hold a slash.
@@ -54,6 +59,7 @@ type Collection[T any] struct {
 	store  *store.Store
 	cfg    Config[T]
 	prefix string // ends in a slash
+	shape  *shape // of T
 }
 
 // New returns the Collection that cfg describes. It makes no request.
@@ -65,6 +71,8 @@ func New[T any](s *store.Store, cfg Config[T]) (*Collection[T], error) {
 	switch {
 	case s == nil:
 		err = invalid("nil Store")
+	case cfg.Schema != nil && (cfg.Schema.Schema == nil || !cfg.Schema.IsValid()):
+		err = invalid("the schema does not define its type")
 	case cfg.ClusterWide && cfg.DefaultNamespace != "":
 		err = invalid("a cluster-wide resource has no default namespace")
 	case !cfg.ClusterWide:
@@ -77,7 +85,8 @@ func New[T any](s *store.Store, cfg Config[T]) (*Collection[T], error) {
 	if cfg.Codec == nil {
 		cfg.Codec = jsonCodec[T]{}
 	}
-	return &Collection[T]{store: s, cfg: cfg, prefix: strings.TrimSuffix(cfg.Root, "/") + "/" + cfg.Resource + "/"}, nil
+	prefix := strings.TrimSuffix(cfg.Root, "/") + "/" + cfg.Resource + "/"
+	return &Collection[T]{store: s, cfg: cfg, prefix: prefix, shape: shapeOf(reflect.TypeFor[T](), map[reflect.Type]*shape{})}, nil
 }
 
 func checkSegment(what, segment string) error {
@@ -146,7 +155,7 @@ func (c *Collection[T]) Decode(kv *mvccpb.KeyValue) (Object[T], error) {
 	if err != nil {
 		return object, err
 	}
-	value, err := c.cfg.Codec.Decode(data)
+	value, err := c.decode(data)
 	if err != nil {
 		return object, &DecodeError{Key: string(kv.Key), Err: err}
 	}

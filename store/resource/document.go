@@ -2,16 +2,10 @@ package resource
 
 import (
 	"encoding/json"
-	"fmt"
+	"maps"
 	"math"
+	"slices"
 	"strings"
-
-	"github.com/modrev-kv/modrev/store"
-)
-
-const (
-	maxInputBytes = 2 << 20
-	maxDepth      = 100
 )
 
 // document is a JSON object in the form that structured-merge-diff takes.
@@ -21,47 +15,24 @@ type document = map[string]any
 
 const exactNumber = "\xff"
 
-// checkInput bounds the work that a patch or a configuration can cause.
-func checkInput(what string, data []byte) error {
-	if len(data) > maxInputBytes {
-		return fmt.Errorf("%w: the %s has %d bytes; the limit is %d", store.ErrTooLarge, what, len(data), maxInputBytes)
-	}
-	var value any
-	if err := unmarshalExactly(data, &value); err != nil {
-		return invalid("the %s: %w", what, redacted{err})
-	}
-	return checkDepth(what, value)
-}
-
-func checkDepth(what string, value any) error {
-	if depth(value) > maxDepth {
-		return fmt.Errorf("%w: the %s is nested more than %d deep", store.ErrTooLarge, what, maxDepth)
-	}
-	return nil
-}
-
-func depth(value any) (deepest int) {
-	switch v := value.(type) {
-	case document:
-		for _, item := range v {
-			deepest = max(deepest, depth(item))
-		}
-	case []any:
-		for _, item := range v {
-			deepest = max(deepest, depth(item))
-		}
-	default:
-		return 0
-	}
-	return deepest + 1
-}
-
-func parseDocument(what string, data []byte) (document, error) {
+func parseValue(what string, data []byte) (any, error) {
 	var value any
 	if err := unmarshalExactly(data, &value); err != nil {
 		return nil, invalid("the %s: %w", what, redacted{err})
 	}
-	doc, ok := mapLeaves(value, fromJSONNumber).(document)
+	return mapLeaves(value, fromJSONNumber), nil
+}
+
+func parseDocument(what string, data []byte) (document, error) {
+	value, err := parseValue(what, data)
+	if err != nil {
+		return nil, err
+	}
+	return asDocument(what, value)
+}
+
+func asDocument(what string, value any) (document, error) {
+	doc, ok := value.(document)
 	if !ok {
 		return nil, invalid("the %s is not a JSON object", what)
 	}
@@ -118,5 +89,46 @@ func mapLeaves(value any, convert func(any) any) any {
 		return mapped
 	default:
 		return convert(value)
+	}
+}
+
+func clone(value any) any { return mapLeaves(value, func(leaf any) any { return leaf }) }
+
+func cloneDocument(doc document) document { return clone(doc).(document) }
+
+// equal compares two values as JSON does.
+func equal(a, b any) bool {
+	switch a := a.(type) {
+	case document:
+		b, ok := b.(document)
+		return ok && maps.EqualFunc(a, b, equal)
+	case []any:
+		b, ok := b.([]any)
+		return ok && slices.EqualFunc(a, b, equal)
+	case float64:
+		n, ok := b.(int64)
+		return a == b || ok && a == float64(n) && int64(a) == n
+	default:
+		if f, ok := b.(float64); ok {
+			return equal(f, a)
+		}
+		return a == b
+	}
+}
+
+// isZero reports whether a Go type would read value as it reads an absent field.
+func isZero(value any) bool {
+	switch v := value.(type) {
+	case document:
+		for _, member := range v {
+			if !isZero(member) {
+				return false
+			}
+		}
+		return true
+	case []any:
+		return len(v) == 0
+	default:
+		return v == nil || v == false || v == "" || v == int64(0)
 	}
 }

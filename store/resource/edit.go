@@ -58,7 +58,7 @@ func (c *Collection[T]) write(edit editor, verb string, ref Ref, opts WriteOptio
 		if err != nil {
 			return nil, err
 		}
-		object.Value, err = c.cfg.Codec.Decode(data)
+		object.Value, err = c.decode(data)
 		if err != nil {
 			return nil, invalid("the result could not be read back: %w", redacted{err})
 		}
@@ -117,12 +117,4 @@ func (c *Collection[T]) requireData(old *record, revision int64) error {
 		return err
 	}
 	return old.err
-}
-
-func (c *Collection[T]) encode(value T) ([]byte, error) {
-	data, err := c.cfg.Codec.Encode(value)
-	if err != nil {
-		return nil, invalid("cannot encode the value: %w", redacted{err})
-	}
-	return data, nil
 }

@@ -101,3 +101,7 @@ func (d redacted) Error() string {
 func invalid(format string, args ...any) error {
 	return fmt.Errorf("%w: %w", store.ErrInvalid, fmt.Errorf(format, args...))
 }
+
+func tooLarge(format string, args ...any) error {
+	return fmt.Errorf("%w: %w", store.ErrTooLarge, fmt.Errorf(format, args...))
+}

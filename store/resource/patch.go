@@ -3,41 +3,26 @@ package resource
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
-	"reflect"
-	"slices"
-	"strings"
-
-	jsonpatch "github.com/evanphx/json-patch/v5"
-
-	"github.com/modrev-kv/modrev/store"
-)
-
-const (
-	maxPatchOperations = 1000
-	maxCopiedBytes     = 2 << 20
 )
 
 // MergePatch applies a JSON merge patch (RFC 7386) to the stored JSON,
 // atomically, so fields that T does not declare survive. The patch may have
 // 2 MiB, and it and the result 100 levels.
 func (c *Collection[T]) MergePatch(ctx context.Context, ref Ref, patch []byte, opts WriteOptions) (Object[T], error) {
-	return c.patch(ctx, ref, patch, opts, func(stored []byte) ([]byte, error) {
-		changes, err := parseDocument("patch", patch)
-		if err != nil {
+	parsed, err := parseInputDocument("patch", patch)
+	if err != nil {
+		return Object[T]{}, c.annotate("patch", ref, err)
+	}
+	return c.patch(ctx, ref, opts, func(target document) (document, error) {
+		changes := cloneDocument(parsed)
+		if err := c.shape.respell(changes, target); err != nil {
 			return nil, err
 		}
-		target, err := parseDocument("stored object", stored)
-		if err != nil {
-			return nil, err
-		}
-		return formatDocument(mergeInto(target, changes))
+		merged := mergeInto(target, changes)
+		return merged, c.checkRemovals(merged, changes)
 	})
 }
 
-// mergeInto is not json-patch's merge, which drops nulls inside arrays and is
-// quadratic in the size of an object.
 func mergeInto(target, changes document) document {
 	if target == nil {
 		target = document{}
@@ -59,85 +44,59 @@ func mergeInto(target, changes document) document {
 // JSONPatch is MergePatch for a JSON Patch (RFC 6902). It may have 1,000
 // operations, whose copies add 2 MiB at most. A failed test is ErrConflict.
 func (c *Collection[T]) JSONPatch(ctx context.Context, ref Ref, patch []byte, opts WriteOptions) (Object[T], error) {
-	return c.patch(ctx, ref, patch, opts, func(stored []byte) ([]byte, error) {
-		operations, err := jsonpatch.DecodePatch(patch)
-		if err != nil {
-			return nil, invalid("the patch is not a list of JSON Patch operations: %w", redacted{err})
-		}
-		if len(operations) > maxPatchOperations {
-			return nil, fmt.Errorf("%w: the patch has %d operations; the limit is %d", store.ErrTooLarge, len(operations), maxPatchOperations)
-		}
-		if slices.ContainsFunc(operations, hasBadPointer) {
-			return nil, invalid("a path in the patch does not start with a slash, or has an empty segment")
-		}
-		if slices.ContainsFunc(operations, replacesRootWithNonObject) {
-			return nil, invalid("the patch replaces the object with something that is not one")
-		}
-		patched, err := operations.ApplyWithOptions(stored, &jsonpatch.ApplyOptions{AccumulatedCopySizeLimit: maxCopiedBytes})
-		class := store.ErrInvalid
-		if _, grew := errors.AsType[*jsonpatch.AccumulatedCopySizeError](err); grew {
-			class = store.ErrTooLarge
-		} else if errors.Is(err, jsonpatch.ErrTestFailed) {
-			class = ErrConflict
-		} else if err == nil {
-			return patched, nil
-		}
-		return nil, fmt.Errorf("%w: the patch does not apply: %w", class, err)
+	operations, err := parseJSONPatch(patch)
+	if err != nil {
+		return Object[T]{}, c.annotate("patch", ref, err)
+	}
+	return c.patch(ctx, ref, opts, func(target document) (document, error) {
+		return applyJSONPatch(ctx, target, c.shape, operations)
 	})
 }
 
-// hasBadPointer finds the pointers that json-patch would misread.
-func hasBadPointer(operation jsonpatch.Operation) bool {
-	isBad := func(pointer string, err error) bool {
-		return err == nil && pointer != "" && (pointer[0] != '/' || strings.Contains(pointer+"/", "//"))
-	}
-	return isBad(operation.Path()) || isBad(operation.From())
-}
-
-func replacesRootWithNonObject(operation jsonpatch.Operation) bool {
-	if path, _ := operation.Path(); path != "" || operation.Kind() != "add" && operation.Kind() != "replace" {
-		return false
-	}
-	value, _ := operation.ValueInterface()
-	_, isObject := value.(document)
-	return !isObject
-}
-
-func (c *Collection[T]) patch(ctx context.Context, ref Ref, patch []byte, opts WriteOptions, apply func(stored []byte) ([]byte, error)) (Object[T], error) {
-	refusal := checkInput("patch", patch)
+// patch stores what change makes of a copy of the object.
+func (c *Collection[T]) patch(ctx context.Context, ref Ref, opts WriteOptions, change func(target document) (document, error)) (Object[T], error) {
+	ref, _, _ = c.locate(ref) // write reports a bad one
 	return c.write(c.direct(ctx), "patch", ref, opts, func(old *record) ([]byte, error) {
-		if err := cmp.Or(refusal, c.requireData(old, 0)); err != nil {
+		if err := c.requireData(old, 0); err != nil {
 			return nil, err
 		}
-		before, err := parseDocument("stored object", old.data)
+		stored, err := parseDocument("stored object", old.data)
 		if err != nil {
 			return nil, err
 		}
-		patched, err := withoutPanic(apply, old.data)
-		if err != nil {
+		apiVersion := apiVersionOf(stored)
+		patched, err := c.withResourceVersion(stored, old, change)
+		if err != nil || equal(stored, patched) {
+			return old.data, err
+		}
+		storedOwners, patchedOwners := takeManagedFields(stored), takeManagedFields(patched)
+		if !nestsWithin(patchedOwners, maxPointerDepth) {
+			return nil, tooDeep("result")
+		}
+		if err := c.checkResult(ctx, ref, stored, patched, apiVersion); err != nil {
 			return nil, err
 		}
-		after, err := parseDocument("result", patched)
-		if err != nil {
-			return nil, err
+		u := update{stored: stored, next: patched, storedOwners: storedOwners, apiVersion: cmp.Or(apiVersionOf(patched), apiVersion)}
+		if !equal(storedOwners, patchedOwners) {
+			u.editedOwners = patchedOwners
 		}
-		if reflect.DeepEqual(before, after) {
-			return old.data, nil
-		}
-		takeManagedFields(after) // they are as deep as the object, and then some
-		if err := checkDepth("result", after); err != nil {
-			return nil, err
-		}
-		return trackUpdate(old.data, patched, opts.Manager)
+		return u.track(ctx, c.cfg.Schema, old.data, opts.Manager)
 	})
 }
 
-// withoutPanic contains json-patch, which panics on some patches that involve null.
-func withoutPanic(apply func([]byte) ([]byte, error), stored []byte) (patched []byte, err error) {
-	defer func() {
-		if recover() != nil {
-			patched, err = nil, invalid("the patch does not apply")
+// checkResult refuses what a patch or Apply has made of an object, if the type
+// would not see that as it was meant. Neither has its managedFields.
+func (c *Collection[T]) checkResult(ctx context.Context, ref Ref, before, after document, apiVersion string) error {
+	if !nestsWithin(after, maxDepth) {
+		return tooDeep("result")
+	}
+	if apiVersion != "" {
+		if err := checkIdentity(ref, before, after); err != nil {
+			return err
 		}
-	}()
-	return apply(stored)
+	}
+	if err := cmp.Or(ctx.Err(), c.shape.checkSpellings(after)); err != nil {
+		return err
+	}
+	return c.checkCodecKeeps(before, after)
 }

@@ -79,7 +79,7 @@ func (c *Collection[T]) Modify(ctx context.Context, ref Ref, change func(value *
 		if err := c.requireData(old, 0); err != nil {
 			return nil, err
 		}
-		value, err := c.cfg.Codec.Decode(bytes.Clone(old.data)) // the value may share it
+		value, err := c.decode(bytes.Clone(old.data)) // the value may share it
 		if err != nil {
 			return nil, &DecodeError{Key: string(old.kv.Key), Err: err}
 		}
@@ -88,14 +88,6 @@ func (c *Collection[T]) Modify(ctx context.Context, ref Ref, change func(value *
 		}
 		return c.replace(old.data, value, opts.Manager)
 	})
-}
-
-func (c *Collection[T]) replace(stored []byte, value T, manager string) ([]byte, error) {
-	data, err := c.encode(value)
-	if err != nil {
-		return nil, err
-	}
-	return trackUpdate(stored, data, manager)
 }
 
 // Delete removes an object, or fails with ErrNotFound or a *ConflictError.

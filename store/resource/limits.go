@@ -1,0 +1,133 @@
+package resource
+
+import (
+	"bytes"
+	"unicode/utf8"
+)
+
+const (
+	maxInputBytes = 2 << 20
+	maxDepth      = 100
+	// structured-merge-diff keeps fields in sorted slices, so an object of n fields
+	// costs it n² moves. The sum of those squares may be that of one this wide.
+	maxTrackedWidth = 20_000
+)
+
+// parseInput parses a patch or a configuration, once it is known to be within the limits.
+func parseInput(what string, data []byte) (any, error) {
+	if len(data) > maxInputBytes {
+		return nil, tooLarge("the %s has %d bytes; the limit is %d", what, len(data), maxInputBytes)
+	}
+	data = bytes.TrimPrefix(data, []byte("\ufeff")) // as some editors save it
+	if !utf8.Valid(data) {
+		return nil, invalid("the %s is not UTF-8", what)
+	}
+	depth, members := scan(data)
+	if depth > maxDepth {
+		return nil, tooDeep(what)
+	}
+	value, err := parseValue(what, data)
+	if err == nil && countMembers(value) != members {
+		return nil, invalid("the %s has one name twice in an object", what)
+	}
+	return value, err
+}
+
+func parseInputDocument(what string, data []byte) (document, error) {
+	value, err := parseInput(what, data)
+	if err != nil {
+		return nil, err
+	}
+	return asDocument(what, value)
+}
+
+// scan returns how deep JSON is nested, and how many members its objects have.
+func scan(data []byte) (deepest, members int) {
+	depth, inString := 0, false
+	for i := 0; i < len(data); i++ {
+		switch b := data[i]; {
+		case b == '"':
+			inString = !inString
+		case inString && b == '\\':
+			i++
+		case inString:
+		case b == '{' || b == '[':
+			depth++
+			deepest = max(deepest, depth)
+		case b == '}' || b == ']':
+			depth--
+		case b == ':':
+			members++
+		}
+	}
+	return deepest, members
+}
+
+func countMembers(value any) (n int) {
+	switch v := value.(type) {
+	case document:
+		for _, member := range v {
+			n += 1 + countMembers(member)
+		}
+	case []any:
+		for _, item := range v {
+			n += countMembers(item)
+		}
+	}
+	return n
+}
+
+func tooDeep(what string) error {
+	return tooLarge("the %s is nested more than %d deep", what, maxDepth)
+}
+
+// nestsWithin reports whether value has at most that many levels. It looks no deeper.
+func nestsWithin(value any, levels int) bool {
+	switch v := value.(type) {
+	case document:
+		for _, member := range v {
+			if levels == 0 || !nestsWithin(member, levels-1) {
+				return false
+			}
+		}
+		return levels > 0
+	case []any:
+		for _, item := range v {
+			if levels == 0 || !nestsWithin(item, levels-1) {
+				return false
+			}
+		}
+		return levels > 0
+	default:
+		return true
+	}
+}
+
+// checkTrackable refuses an object whose owners would take too long to work out.
+func checkTrackable(what string, doc document, listsMerge bool) error {
+	if !nestsWithin(doc, maxDepth) {
+		return tooDeep(what)
+	}
+	if squaredWidths(doc, listsMerge) > maxTrackedWidth*maxTrackedWidth {
+		return tooLarge("the %s is too wide for its fields to have owners; the limit is %d side by side", what, maxTrackedWidth)
+	}
+	return nil
+}
+
+func squaredWidths(value any, listsMerge bool) (sum int64) {
+	switch v := value.(type) {
+	case document:
+		sum = int64(len(v)) * int64(len(v))
+		for _, member := range v {
+			sum += squaredWidths(member, listsMerge)
+		}
+	case []any:
+		if listsMerge {
+			sum = int64(len(v)) * int64(len(v))
+			for _, item := range v {
+				sum += squaredWidths(item, listsMerge)
+			}
+		}
+	}
+	return sum
+}

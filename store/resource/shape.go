@@ -1,0 +1,164 @@
+package resource
+
+import (
+	"cmp"
+	"encoding/json"
+	"reflect"
+	"strings"
+)
+
+// shape says which names encoding/json reads as the same field of a Go type. It
+// ignores case, so "image" and "Image" may be one field, and an object that has
+// both reads as whichever comes last. A nil *shape knows of no such names.
+type shape struct {
+	exact, folded map[string]*field // of a struct
+	elem          *shape            // of a map, a slice or an array
+}
+
+// field is one of a struct's. Its address is its identity.
+type field struct{ shape *shape }
+
+func fold(name string) string { return strings.ToLower(strings.ToUpper(name)) }
+
+func withoutPointer(t reflect.Type) reflect.Type {
+	if t.Kind() == reflect.Pointer {
+		return t.Elem()
+	}
+	return t
+}
+
+func shapeOf(t reflect.Type, known map[reflect.Type]*shape) *shape {
+	t = withoutPointer(t)
+	if s := known[t]; s != nil || reflect.PointerTo(t).Implements(reflect.TypeFor[json.Unmarshaler]()) {
+		return s
+	}
+	s := &shape{}
+	known[t] = s
+	switch t.Kind() {
+	case reflect.Map, reflect.Slice, reflect.Array:
+		s.elem = shapeOf(t.Elem(), known)
+	case reflect.Struct:
+		s.addFields(t, known)
+	default:
+		delete(known, t)
+		return nil
+	}
+	return s
+}
+
+// addFields takes t's own fields before those of the structs that it embeds.
+func (s *shape) addFields(t reflect.Type, known map[reflect.Type]*shape) {
+	s.exact, s.folded = map[string]*field{}, map[string]*field{}
+	queued := map[reflect.Type]bool{t: true}
+	for queue := []reflect.Type{t}; len(queue) > 0; queue = queue[1:] {
+		for f := range queue[0].Fields() {
+			name, _, _ := strings.Cut(f.Tag.Get("json"), ",")
+			if inner := withoutPointer(f.Type); f.Anonymous && name == "" && inner.Kind() == reflect.Struct {
+				if !queued[inner] {
+					queued[inner], queue = true, append(queue, inner)
+				}
+			} else if name = cmp.Or(name, f.Name); f.IsExported() && f.Tag.Get("json") != "-" && s.exact[name] == nil {
+				s.exact[name] = &field{shapeOf(f.Type, known)}
+				s.folded[fold(name)] = cmp.Or(s.folded[fold(name)], s.exact[name])
+			}
+		}
+	}
+}
+
+// field returns nil for a name that the type does not declare.
+func (s *shape) field(name string) *field {
+	if s == nil || s.exact == nil {
+		return nil
+	}
+	if f := s.exact[name]; f != nil {
+		return f
+	}
+	return s.folded[fold(name)]
+}
+
+// inside returns the shape of a member, or of any item of a list.
+func (s *shape) inside(name string) *shape {
+	if f := s.field(name); f != nil {
+		return f.shape
+	} else if s != nil {
+		return s.elem
+	}
+	return nil
+}
+
+// spellings returns a function that gives the name under which object has the
+// field that a name stands for, or else that name.
+func (s *shape) spellings(object document) func(name string) string {
+	var spelt map[*field]string // made when first needed
+	return func(name string) string {
+		if _, found := object[name]; found || s.field(name) == nil {
+			return name
+		}
+		if spelt == nil {
+			spelt = map[*field]string{}
+			for other := range object {
+				spelt[s.field(other)] = other
+			}
+		}
+		return cmp.Or(spelt[s.field(name)], name)
+	}
+}
+
+// respell gives the members of input the names that they have in stored.
+func (s *shape) respell(input, stored document) error {
+	if s == nil {
+		return nil
+	}
+	spelling, renames := s.spellings(stored), map[string]string{}
+	for name, value := range input {
+		spelt := spelling(name)
+		if spelt != name {
+			renames[name] = spelt
+		}
+		innerInput, _ := value.(document)
+		innerStored, _ := stored[spelt].(document)
+		if err := s.inside(name).respell(innerInput, innerStored); err != nil {
+			return err
+		}
+	}
+	for name, spelt := range renames {
+		if _, taken := input[spelt]; taken {
+			return twoSpellings(name, spelt)
+		}
+		input[spelt] = input[name]
+		delete(input, name)
+	}
+	return nil
+}
+
+// checkSpellings refuses a value in which one field has two names.
+func (s *shape) checkSpellings(value any) error {
+	if s == nil {
+		return nil
+	}
+	switch v := value.(type) {
+	case document:
+		spelt := map[*field]string{}
+		for name, member := range v {
+			if f := s.field(name); f != nil && spelt[f] != "" {
+				return twoSpellings(name, spelt[f])
+			} else if f != nil {
+				spelt[f] = name
+			}
+			if err := s.inside(name).checkSpellings(member); err != nil {
+				return err
+			}
+		}
+	case []any:
+		for _, item := range v {
+			if err := s.elem.checkSpellings(item); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func twoSpellings(a, b string) error {
+	return invalid("the object would have both %q and %q, which its type reads as one field", min(a, b), max(a, b))
+}
