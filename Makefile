@@ -31,7 +31,7 @@ quick: ## the tests beside the library's packages, in seconds
 test: ## all tests, with the race detector
 	go test $(RACE) -short ./internal/... ./txn ./lease ./store/... ./integration/etcdtest
 	go test $(RACE) -short -parallel 8 ./integration
-	go test ./txn ./internal/update ./bench/... ./examples/...
+	go test ./txn ./internal/update ./bench/... ./examples/... ./docs
 	go test -parallel 16 ./integration -shared
 	cd $(CONTROLPLANE) && go test $(RACE) ./... ../apiserver/...
 

@@ -56,9 +56,9 @@ func NewPool(conn grpc.ClientConnInterface, cfg Config) *Pool {
 }
 
 // Use calls put with an etcd lease, for one key, that lasts at least ttl from
-// now. It lasts longer by at most 5% of ttl, or 1 s if that is more, or 60 s if
-// that is less, beyond etcd's rounding to seconds. If put reports that the
-// lease is gone and nothing was written, Use calls it again with another.
+// now. Beyond etcd's rounding to seconds, it may last 5% longer; that slack is
+// never under a second or over a minute. If put reports that the lease is gone
+// and nothing was written, Use calls it again with another.
 func (p *Pool) Use(ctx context.Context, ttl time.Duration, put func(clientv3.LeaseID) error) error {
 	if err := rpc.CheckTTL(ttl); err != nil {
 		return err

@@ -240,3 +240,57 @@ func ExampleStore_NewSession() {
 	// <nil>
 	// 0 <nil>
 }
+
+func ExampleStore_Transact() {
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+	if _, err := s.OptimisticPut(ctx, "/queued/a", []byte("job"), 0, store.PutOptions{}); err != nil {
+		log.Fatal(err)
+	}
+
+	for range 2 {
+		fmt.Println(s.Transact(ctx, func(tx *store.Tx) error {
+			job, err := tx.Get("/queued/a")
+			if err != nil || job == nil {
+				return err
+			}
+			return errors.Join(
+				tx.Write("/queued/a", store.Edit{Delete: true}),
+				tx.Write("/running/a", store.Edit{Value: job.Value}))
+		}, store.TransactOptions{}))
+	}
+	// Output:
+	// {true 3} <nil>
+	// {false 3} <nil>
+}
+
+func ExampleStore_DeletePrefix() {
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+	written, err := s.Commit(ctx, txn.Request{Writes: []txn.Write{{Key: "/red/a"}, {Key: "/red/b"}, {Key: "/blue/a"}}})
+	if err != nil {
+		log.Fatal(err)
+	}
+
+	deleted, err := s.DeletePrefix(ctx, "/red/", store.DeletePrefixOptions{UnchangedSince: written.Revision})
+	fmt.Println(deleted.Succeeded, deleted.Deleted, err)
+	// Output: true 2 <nil>
+}

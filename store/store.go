@@ -3,7 +3,8 @@
 // Keys and values are bytes, and are never cleaned or re-encoded. A prefix is a
 // byte prefix; the empty one selects everything. Reads are linearizable.
 // Arguments are the caller's again when a call returns, and results are the
-// caller's to keep or change.
+// caller's to keep or change. They are protobuf messages, so copy one with
+// proto.Clone, and compare two with proto.Equal.
 //
 // A write compares the key's mod revision and ends in one of four ways:
 //

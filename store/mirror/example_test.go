@@ -8,6 +8,7 @@ import (
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/store"
 	"github.com/modrev-kv/modrev/store/mirror"
+	"github.com/modrev-kv/modrev/store/resource"
 )
 
 func ExampleOpen() {
@@ -38,4 +39,46 @@ func ExampleOpen() {
 	}
 	fmt.Println(string(got.KV.Value), got.Revision)
 	// Output: v1 2
+}
+
+func ExampleNewView() {
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+	type pod struct{ Node string }
+	pods, err := resource.New(s, resource.Config[pod]{Resource: "pods"})
+	if err != nil {
+		log.Fatal(err)
+	}
+	m, err := mirror.Open(ctx, s, pods.Prefix(), mirror.Options{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer func() { _ = m.Close() }()
+	view, err := mirror.NewView(m, pods, mirror.Indexes[pod]{
+		"node": func(p resource.Object[pod]) []string { return []string{p.Value.Node} },
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+
+	for name, node := range map[string]string{"web": "a", "db": "a", "cache": "b"} {
+		if _, err := pods.Create(ctx, resource.Ref{Name: name}, pod{node}, resource.WriteOptions{}); err != nil {
+			log.Fatal(err)
+		}
+	}
+	snapshot, err := view.Read(ctx, mirror.ReadOptions{Consistent: true})
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(snapshot.ByIndex("node", "a"))
+	// Output: [default/db default/web] <nil>
 }

@@ -1,7 +1,10 @@
 package resource_test
 
 import (
+	"bytes"
 	"context"
+	"crypto/aes"
+	"crypto/cipher"
 	"fmt"
 	"log"
 
@@ -76,4 +79,56 @@ func ExampleCollection_Apply() {
 	}
 	fmt.Println(scaled.Value)
 	// Output: {web:1 5}
+}
+
+type encryption struct{ aead cipher.AEAD }
+
+func (e encryption) ToStorage(key string, data []byte) ([]byte, error) {
+	return e.aead.Seal(nil, nil, data, []byte(key)), nil
+}
+
+func (e encryption) FromStorage(key string, stored []byte) (data []byte, stale bool, err error) {
+	data, err = e.aead.Open(nil, nil, stored, []byte(key))
+	return data, false, err
+}
+
+func ExampleTransformer() {
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+	block, err := aes.NewCipher([]byte("take 32 bytes from your KMS here"))
+	if err != nil {
+		log.Fatal(err)
+	}
+	aead, err := cipher.NewGCMWithRandomNonce(block)
+	if err != nil {
+		log.Fatal(err)
+	}
+	secrets, err := resource.New(s, resource.Config[map[string]string]{Resource: "secrets", Transformer: encryption{aead}})
+	if err != nil {
+		log.Fatal(err)
+	}
+
+	db, err := secrets.Create(ctx, resource.Ref{Name: "db"}, map[string]string{"user": "app"}, resource.WriteOptions{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	db, err = secrets.MergePatch(ctx, db.Ref, []byte(`{"password":"hunter2"}`), resource.WriteOptions{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	stored, err := s.Get(ctx, "/secrets/default/db", store.GetOptions{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(db.Value, bytes.Contains(stored.KV.Value, []byte("hunter2")))
+	// Output: map[password:hunter2 user:app] false
 }
