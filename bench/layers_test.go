@@ -194,7 +194,9 @@ func BenchmarkConsistent(b *testing.B) {
 	b.Run("Get/after-a-write", func(b *testing.B) { compare(b, afterWrites(200, peerGet), afterWrites(200, get)) })
 	pass := func(ctx context.Context, _ int) error {
 		snapshot, err := view.Read(ctx, consistently)
-		require.NoError(b, err)
+		if err != nil {
+			return err
+		}
 		seen := 0
 		for p := range snapshot.All() {
 			seen += min(len(p.Value.Node), 1)

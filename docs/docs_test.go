@@ -63,7 +63,7 @@ func TestMakeTargetsAndLinksExist(t *testing.T) {
 		for _, command := range regexp.MustCompile("(?m)(?:^|`)make ([a-z-]+)").FindAllStringSubmatch(text, -1) {
 			assert.True(t, strings.Contains(makefile, "\n"+command[1]+":"), "%s: %s", path, command[0])
 		}
-		for _, link := range regexp.MustCompile(`\]\(([^)#:]*)(?:#([^)]*))?\)`).FindAllStringSubmatch(text, -1) {
+		for _, link := range regexp.MustCompile(`[^\s[]\]\((|[\w./-]+\.[a-z]+)(?:#([^)]*))?\)`).FindAllStringSubmatch(text, -1) {
 			target := text
 			if link[1] != "" {
 				target = read(t, filepath.Join(filepath.Dir(path), link[1]))

@@ -9,7 +9,7 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// AnyRevision, as a Guard's ModRevision, asks only that the key exists.
+// AnyRevision is the ModRevision of a Guard that asks only that the key exists.
 const AnyRevision int64 = math.MinInt64
 
 // Guard holds while Key is at ModRevision; 0 means absent. A write whose guard

@@ -69,11 +69,11 @@ func (sc copying) simulate(t *testing.T, run *model.Run, cfg txn.Config) bool {
 			wrong = "what its last run read had changed"
 		}
 	}
-	readWhatRivalsChange := sc.readsK || sc.rivalKey == "from"
+	readHasChanged := (sc.readsK || sc.rivalKey == "from") && run.Met(model.RivalWrites, model.RivalDeletes)
 	switch {
 	case errors.Is(err, fault.ErrGuardFailed):
 		wrong = "it had no guards"
-	case runs > 1 && !(readWhatRivalsChange && run.Met(model.RivalWrites, model.RivalDeletes)):
+	case runs > 1 && !readHasChanged:
 		wrong = "nothing that it read changed"
 	case err != nil && cfg.ReceiptPrefix != "" && !run.Met(model.Cancelled, model.LeaseExpires, model.NoSpace, model.NoSpaceAfter):
 		wrong = "a receipt could have settled it"

@@ -42,7 +42,8 @@ func apiVersionOf(doc document) string {
 func checkIdentity(ref Ref, before, after document) error {
 	was, is := metadataOf(before), metadataOf(after)
 	for name, right := range map[string]string{"name": ref.Name, "namespace": ref.Namespace} {
-		if given, _ := is[name].(string); given != right && !equal(was[name], is[name]) && !(isZero(was[name]) && given == "") {
+		old, _ := was[name].(string)
+		if given, _ := is[name].(string); given != right && given != old {
 			return invalid("metadata.%s would not be %q", name, right)
 		}
 	}
