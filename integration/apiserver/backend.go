@@ -8,8 +8,10 @@ package apiserver
 import (
 	"cmp"
 	"context"
+	"net/http"
 	"path"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
@@ -34,8 +36,7 @@ type Backend struct {
 	stopCompactor func()
 }
 
-// NewBackend starts Kubernetes' compactor on s. With an interval of 0 that only
-// follows the compactions of others, for which it must read compact_rev_key.
+// NewBackend starts Kubernetes' compactor on s, unless the interval is 0.
 func NewBackend(s *store.Store, compactionInterval time.Duration) (*Backend, error) {
 	b := &Backend{store: s}
 	if err := b.startCompactor(compactionInterval); err != nil {
@@ -45,6 +46,9 @@ func NewBackend(s *store.Store, compactionInterval time.Duration) (*Backend, err
 }
 
 func (b *Backend) startCompactor(interval time.Duration) error {
+	if interval == 0 {
+		return nil
+	}
 	client, err := b.store.Kubernetes()
 	if err != nil {
 		return err
@@ -100,10 +104,21 @@ func (b *Backend) NewStorage(cfg storagebackend.ConfigForResource, newFunc, newL
 	return s, destroy, nil
 }
 
-// check makes a linearizable read, as the stock health check does.
-func (b *Backend) check(ctx context.Context, key string, timeout time.Duration) error {
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	_, err := b.store.Get(ctx, key, store.GetOptions{})
-	return err
+// healthCheck returns a function that makes a linearizable read. Like the stock
+// check, it lets a success stand for half the timeout, which spares etcd.
+func (b *Backend) healthCheck(key string, timeout time.Duration) func(*http.Request) error {
+	var passed atomic.Pointer[time.Time]
+	return func(r *http.Request) error {
+		began := time.Now()
+		if last := passed.Load(); last != nil && began.Sub(*last) < timeout/2 {
+			return nil
+		}
+		ctx, cancel := context.WithTimeout(r.Context(), timeout)
+		defer cancel()
+		_, err := b.store.Get(ctx, key, store.GetOptions{})
+		if err == nil {
+			passed.Store(&began)
+		}
+		return err
+	}
 }

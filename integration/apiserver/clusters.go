@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"strings"
 	"time"
 
 	"go.etcd.io/etcd/client/pkg/v3/transport"
@@ -27,7 +28,7 @@ type clusters []cluster
 
 type cluster struct {
 	*Backend
-	servers []string
+	config storagebackend.Config // that it was opened with
 	// borrowed is set for Options.Store, which is the caller's to close.
 	borrowed bool
 }
@@ -38,16 +39,22 @@ func sameServers(a, b []string) bool {
 
 func (c cluster) serves(servers []string) bool {
 	if !c.borrowed {
-		return sameServers(c.servers, servers)
+		return sameServers(c.config.Transport.ServerList, servers)
 	}
 	// It takes the place of an empty --etcd-servers, and may know only some members.
-	return len(servers) == 0 || slices.ContainsFunc(servers, func(s string) bool { return slices.Contains(c.servers, s) })
+	return len(servers) == 0 || slices.ContainsFunc(servers, func(server string) bool {
+		return slices.ContainsFunc(c.config.Transport.ServerList, func(own string) bool { return address(own) == address(server) })
+	})
 }
 
-func (cs clusters) find(servers []string) *Backend {
-	for _, c := range cs {
+func address(server string) string {
+	return strings.TrimPrefix(strings.TrimPrefix(server, "http://"), "https://")
+}
+
+func (cs clusters) find(servers []string) *cluster {
+	for i, c := range cs {
 		if c.serves(servers) {
-			return c.Backend
+			return &cs[i]
 		}
 	}
 	return nil
@@ -60,7 +67,8 @@ func (cs *clusters) borrow(s *store.Store, compactionInterval time.Duration) err
 		return err
 	}
 	defer func() { _ = client.Close() }()
-	return cs.add(cluster{Backend: &Backend{store: s}, servers: client.Endpoints(), borrowed: true}, compactionInterval)
+	cfg := storagebackend.Config{Transport: storagebackend.TransportConfig{ServerList: client.Endpoints()}, CompactionInterval: compactionInterval}
+	return cs.add(cluster{Backend: &Backend{store: s}, config: cfg, borrowed: true})
 }
 
 // open adds the cluster of cfg's servers, unless it is there.
@@ -85,15 +93,12 @@ func (cs *clusters) open(ctx context.Context, cfg storagebackend.Config, o Optio
 	if err != nil {
 		return err
 	}
-	return cs.add(cluster{Backend: b, servers: cfg.Transport.ServerList}, cfg.CompactionInterval)
+	return cs.add(cluster{Backend: b, config: cfg})
 }
 
-func (cs *clusters) add(c cluster, compactionInterval time.Duration) error {
+func (cs *clusters) add(c cluster) error {
 	*cs = append(*cs, c)
-	if compactionInterval == 0 {
-		return nil
-	}
-	return c.startCompactor(compactionInterval)
+	return c.startCompactor(c.config.CompactionInterval)
 }
 
 func (cs clusters) close() {

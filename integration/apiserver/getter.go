@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"reflect"
 	goruntime "runtime"
+	"slices"
 	"strings"
 	"sync"
 
@@ -17,6 +18,7 @@ import (
 	"k8s.io/apiserver/pkg/storage/storagebackend"
 	"k8s.io/apiserver/pkg/storage/storagebackend/factory"
 	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
 )
 
 // getter keeps all that next decides, and replaces the one part that dials: the
@@ -24,6 +26,7 @@ import (
 type getter struct {
 	next generic.RESTOptionsGetter
 	*Storage
+	ofConfig bool // next is a Config's own, which Options.StorageFactory would have made
 }
 
 func (g *getter) GetRESTOptions(resource schema.GroupResource, example runtime.Object) (generic.RESTOptions, error) {
@@ -57,16 +60,43 @@ func (g *getter) redirect(resource schema.GroupResource, opts *generic.RESTOptio
 	if backend == nil {
 		return fmt.Errorf("its servers %q are named by neither the flags nor the Configs of Options.StorageFactory", cfg.Transport.ServerList)
 	}
+	if err := g.checkSettings(resource, cfg.Config, backend); err != nil {
+		return err
+	}
 
 	// Only the Decorator tells whether a resource is to have a watch cache. It is a
-	// closure, whose code differs wherever its maker was inlined, but not its name.
-	switch name := goruntime.FuncForPC(reflect.ValueOf(opts.Decorator).Pointer()).Name(); {
-	case strings.Contains(name, ".StorageWithCacher."), strings.HasSuffix(name, ".storageWithCacher-fm"):
+	// closure, whose code differs wherever its maker was inlined, but not its source.
+	decorator := goruntime.FuncForPC(reflect.ValueOf(opts.Decorator).Pointer())
+	var file string
+	if decorator != nil {
+		file, _ = decorator.FileLine(decorator.Entry())
+	}
+	switch name := decorator.Name(); {
+	case strings.HasSuffix(file, "/registry/generic/registry/storage_factory.go"), strings.HasSuffix(name, "apiserver.(*Backend).storageWithCacher-fm"):
 		opts.Decorator = backend.storageWithCacher
-	case strings.HasSuffix(name, "/generic.UndecoratedStorage"), strings.HasSuffix(name, ".undecoratedStorage-fm"):
+	case strings.HasSuffix(name, "/generic.UndecoratedStorage"), strings.HasSuffix(name, "apiserver.(*Backend).undecoratedStorage-fm"):
 		opts.Decorator = backend.undecoratedStorage
 	default:
 		return fmt.Errorf("its Decorator %q cannot be put on modrev; add it after Storage.Wrap", name)
+	}
+	return nil
+}
+
+// checkSettings finds what a getter has decided otherwise than Open was told.
+func (g *getter) checkSettings(resource schema.GroupResource, cfg storagebackend.Config, c *cluster) error {
+	files := func(t storagebackend.TransportConfig) [3]string {
+		return [3]string{t.TrustedCAFile, t.CertFile, t.KeyFile}
+	}
+	if wanted := files(cfg.Transport); !c.borrowed && wanted != [3]string{} && wanted != files(c.config.Transport) {
+		return fmt.Errorf("its TLS files %q are not those that its servers were opened with", wanted)
+	}
+	if factory := g.options.StorageFactory; g.ofConfig && factory != nil {
+		if configs := factory.Configs(); len(configs) > 0 && !slices.ContainsFunc(configs, func(c storagebackend.Config) bool { return c.Prefix == cfg.Prefix }) {
+			return fmt.Errorf("the Config's getter puts it under %q, and Options.StorageFactory under %q", cfg.Prefix, configs[0].Prefix)
+		}
+	}
+	if cfg.CompactionInterval != c.config.CompactionInterval {
+		klog.Warningf("modrev storage: %s asks for a compaction interval of %v, but its cluster has %v", resource, cfg.CompactionInterval, c.config.CompactionInterval)
 	}
 	return nil
 }

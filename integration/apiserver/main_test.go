@@ -88,7 +88,7 @@ func podsAs(t *testing.T, getter generic.RESTOptionsGetter, resource string) sto
 	t.Helper()
 	opts, err := getter.GetRESTOptions(schema.GroupResource{Resource: resource}, newPod())
 	require.NoError(t, err)
-	key := func(o runtime.Object) (string, error) { return storage.NoNamespaceKeyFunc("/"+resource, o) }
+	key := func(o runtime.Object) (string, error) { return storage.NoNamespaceKeyFunc("/"+resource+"/", o) }
 	s, destroy, err := opts.Decorator(opts.StorageConfig, "/"+resource, key, newPod, newPodList, storage.DefaultClusterScopedAttr, nil, nil)
 	require.NoError(t, err)
 	t.Cleanup(destroy)

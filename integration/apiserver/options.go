@@ -1,7 +1,6 @@
 package apiserver
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -152,9 +151,9 @@ func (s *Storage) open(ctx context.Context) error {
 		}
 	}
 
-	tlsFiles := cmp.Or(flags.Transport.CertFile, flags.Transport.TrustedCAFile)
-	if o.Store != nil && len(s.clusters) == 1 && (len(o.StoreOptions) > 0 || tlsFiles != "") {
-		klog.Warning("modrev storage: Options.StoreOptions, --etcd-cafile and --etcd-certfile have no effect, since Options.Store serves everything")
+	t := flags.Transport
+	if o.Store != nil && (len(o.StoreOptions) > 0 || t.CertFile != "" || t.TrustedCAFile != "" || t.EgressLookup != nil) {
+		klog.Warning("modrev storage: Options.StoreOptions, the --etcd-* TLS files and the egress selector do not apply to Options.Store")
 	}
 	return nil
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"net/http"
 	"path"
 	"slices"
 	"time"
@@ -38,10 +37,12 @@ func (s *Storage) Close() { s.clusters.close() }
 // --etcd-servers-overrides places a resource even if next ignores it.
 //
 // Asking the getter about a resource fails if next puts it on servers that Open
-// did not open, or gives it a Decorator other than Kubernetes' two. A Decorator
-// dials etcd, so it cannot be kept: put your own around what Wrap returns.
+// did not open, names other TLS files for them, or gives it a Decorator other than
+// Kubernetes' two. A Decorator dials etcd, so it cannot be kept: put your own
+// around what Wrap returns. A cluster has one compactor, so another compaction
+// interval is logged and not followed.
 func (s *Storage) Wrap(next generic.RESTOptionsGetter) generic.RESTOptionsGetter {
-	return &getter{next, s}
+	return &getter{next: next, Storage: s}
 }
 
 // ApplyTo wraps c's RESTOptionsGetter, or makes one as Etcd.ApplyTo would if c
@@ -55,8 +56,10 @@ func (s *Storage) ApplyTo(c *server.Config) error {
 		if err := s.applyStock(c); err != nil {
 			return annotate(err)
 		}
+	} else if s.options.Etcd.EncryptionProviderConfigFilepath != "" && c.ResourceTransformers == nil {
+		return annotate(errors.New("--encryption-provider-config cannot be honoured: the Config has a getter that was made without it"))
 	}
-	c.RESTOptionsGetter = s.Wrap(c.RESTOptionsGetter)
+	c.RESTOptionsGetter = &getter{next: c.RESTOptionsGetter, Storage: s, ofConfig: true}
 	s.setHealthChecks(c)
 	metrics.SetStorageMonitorGetter(s.clusters.monitors)
 	return nil
@@ -107,7 +110,7 @@ func (s *Storage) setHealthChecks(c *server.Config) {
 	cfg := s.options.Etcd.StorageConfig
 	key := path.Join("/", cfg.Prefix, "health")
 	set := func(b *Backend, name, group string, timeout time.Duration, lists ...*[]healthz.HealthChecker) {
-		check := healthz.NamedGroupedCheck(name, group, func(r *http.Request) error { return b.check(r.Context(), key, timeout) })
+		check := healthz.NamedGroupedCheck(name, group, b.healthCheck(key, timeout))
 		for _, list := range lists {
 			*list = slices.Clone(*list) // kube-apiserver's Configs are shallow copies of each other
 			if i := slices.IndexFunc(*list, func(old healthz.HealthChecker) bool { return old.Name() == name }); i >= 0 {
@@ -126,7 +129,7 @@ func (s *Storage) setHealthChecks(c *server.Config) {
 	for _, override := range s.overrides {
 		if !slices.ContainsFunc(numbered, func(servers []string) bool { return sameServers(servers, override.Servers) }) {
 			n := len(numbered)
-			setBoth(s.clusters.find(override.Servers), fmt.Sprint("etcd-override-", n), fmt.Sprint("etcd-override-readiness-", n))
+			setBoth(s.clusters.find(override.Servers).Backend, fmt.Sprint("etcd-override-", n), fmt.Sprint("etcd-override-readiness-", n))
 			numbered = append(numbered, override.Servers)
 		}
 	}

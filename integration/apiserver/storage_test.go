@@ -1,6 +1,7 @@
 package apiserver
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -14,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/endpoints/handlers/responsewriters"
 	"k8s.io/apiserver/pkg/registry/generic"
@@ -22,6 +24,9 @@ import (
 	"k8s.io/apiserver/pkg/server/options"
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/apiserver/pkg/storage/cacher"
+	"k8s.io/apiserver/pkg/storage/storagebackend"
+	"k8s.io/apiserver/pkg/storage/storagebackend/factory"
+	"k8s.io/client-go/tools/cache"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/store"
@@ -44,16 +49,52 @@ func TestWrapKeepsTheGettersOwnWatchCacheSettings(t *testing.T) {
 	}
 }
 
+// StorageWithCacher is a user's own, under the name of Kubernetes'.
+func StorageWithCacher() generic.StorageDecorator {
+	return func(*storagebackend.ConfigForResource, string, func(runtime.Object) (string, error), func() runtime.Object, func() runtime.Object,
+		storage.AttrFunc, storage.IndexerFuncs, *cache.Indexers,
+	) (storage.Interface, factory.DestroyFunc, error) {
+		return nil, nil, errors.ErrUnsupported
+	}
+}
+
+func TestAConfigsGetterMustAgreeWithTheOptions(t *testing.T) {
+	etcd := etcdOptions(etcdtest.New(t))
+	c, other := server.NewConfig(codecs), &options.SimpleStorageFactory{StorageConfig: etcd.StorageConfig}
+	c.RESTOptionsGetter, other.StorageConfig.Prefix = stockGetter(etcd), "/other"
+	require.NoError(t, opened(t, Options{Etcd: etcd, StorageFactory: other}).ApplyTo(c))
+	_, err := c.RESTOptionsGetter.GetRESTOptions(schema.GroupResource{Resource: "pods"}, newPod())
+	require.ErrorContains(t, err, `"/other"`)
+
+	etcd.EncryptionProviderConfigFilepath = "encryption.json"
+	require.ErrorContains(t, opened(t, Options{Etcd: etcd}).ApplyTo(c), "--encryption-provider-config")
+}
+
+func TestAHealthCheckLetsASuccessStand(t *testing.T) {
+	s := openStore(t, etcdtest.New(t))
+	b, err := NewBackend(s, 0)
+	require.NoError(t, err)
+	assert.Nil(t, b.compactor)
+	check, request := b.healthCheck("/health", time.Hour), httptest.NewRequest(http.MethodGet, "/readyz", nil)
+	require.NoError(t, check(request))
+	require.NoError(t, s.Close())
+	require.NoError(t, check(request))
+}
+
 func TestWrapRefusesWhatItCannotKeep(t *testing.T) {
 	etcd, pods := etcdOptions(etcdtest.New(t)), schema.GroupResource{Resource: "pods"}
 	s := opened(t, Options{Etcd: etcd})
 	elsewhere := etcd.StorageConfig.ForResource(pods)
 	elsewhere.Transport.ServerList = []string{"127.0.0.1:1"}
+	encrypted := etcd.StorageConfig.ForResource(pods)
+	encrypted.Transport.TrustedCAFile = "ca.pem"
 	for cause, getter := range map[string]generic.RESTOptionsGetter{
-		"nil":           nil,
-		"StorageConfig": generic.RESTOptions{},
-		"Decorator":     generic.RESTOptions{StorageConfig: etcd.StorageConfig.ForResource(pods)},
-		"127.0.0.1:1":   generic.RESTOptions{StorageConfig: elsewhere, Decorator: generic.UndecoratedStorage},
+		"nil":               nil,
+		"StorageConfig":     generic.RESTOptions{},
+		"Decorator":         generic.RESTOptions{StorageConfig: etcd.StorageConfig.ForResource(pods)},
+		"ca.pem":            generic.RESTOptions{StorageConfig: encrypted, Decorator: generic.UndecoratedStorage},
+		"StorageWithCacher": generic.RESTOptions{StorageConfig: etcd.StorageConfig.ForResource(pods), Decorator: StorageWithCacher()},
+		"127.0.0.1:1":       generic.RESTOptions{StorageConfig: elsewhere, Decorator: generic.UndecoratedStorage},
 	} {
 		_, err := s.Wrap(getter).GetRESTOptions(pods, newPod())
 		require.ErrorContains(t, err, cause)

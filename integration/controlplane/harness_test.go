@@ -72,7 +72,7 @@ func podsAs(t testing.TB, getter generic.RESTOptionsGetter, resource string) sto
 	t.Helper()
 	opts, err := getter.GetRESTOptions(schema.GroupResource{Resource: resource}, newPod())
 	require.NoError(t, err)
-	key := func(o runtime.Object) (string, error) { return storage.NamespaceKeyFunc("/"+resource, o) }
+	key := func(o runtime.Object) (string, error) { return storage.NamespaceKeyFunc("/"+resource+"/", o) }
 	s, destroy, err := opts.Decorator(opts.StorageConfig, "/"+resource+"/", key, newPod, newPodList, storage.DefaultNamespaceScopedAttr, nil, nil)
 	require.NoError(t, err)
 	t.Cleanup(destroy)

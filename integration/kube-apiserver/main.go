@@ -16,6 +16,7 @@ import (
 	_ "k8s.io/component-base/logs/json/register"
 	_ "k8s.io/component-base/metrics/prometheus/clientgo"
 	_ "k8s.io/component-base/metrics/prometheus/version"
+	"k8s.io/component-base/version/verflag"
 	"k8s.io/kubernetes/cmd/kube-apiserver/app"
 	"k8s.io/kubernetes/cmd/kube-apiserver/app/options"
 
@@ -29,9 +30,11 @@ func main() {
 	for _, flags := range stock.Flags().FlagSets {
 		cmd.Flags().AddFlagSet(flags)
 	}
+	verflag.AddFlags(cmd.Flags())
 	share := cmd.Flags().Bool("etcd-share-revisions", false, "Send concurrent writes to different resources in one transaction.")
 	receipts := cmd.Flags().String("etcd-receipt-prefix", "/modrev/receipts/", "Keep receipts here, outside --etcd-prefix. Empty turns them off.")
 	cmd.RunE = func(*cobra.Command, []string) error {
+		verflag.PrintAndExitIfRequested()
 		ctx := server.SetupSignalContext()
 		completed, err := complete(ctx, stock)
 		if err != nil {

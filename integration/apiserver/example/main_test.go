@@ -197,7 +197,8 @@ func TestTLSEncryptionOverridesAndHealth(t *testing.T) {
 
 	other.Members()[0].Stop()
 	require.NoError(t, r.probe(t.Context(), "/healthz/etcd"))
-	require.Error(t, r.probe(t.Context(), "/healthz/etcd-override-0"))
+	// An earlier success stands for a moment.
+	require.Eventually(t, func() bool { return r.probe(t.Context(), "/healthz/etcd-override-0") != nil }, patience, 20*time.Millisecond)
 }
 
 func TestSettingsThatCannotBeHonouredAreNamed(t *testing.T) {
