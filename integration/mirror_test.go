@@ -18,6 +18,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/store"
@@ -180,6 +181,24 @@ func TestMirrorNoticesARestoreThatWasWrittenPast(t *testing.T) {
 			})
 		}
 	}
+}
+
+// grpc-proxy resumes its own watch, so the mirror's does not break.
+func TestMirrorNoticesARestoreBehindAProxy(t *testing.T) {
+	c, s := start(t)
+	link, cfg := ownLink(t, c)
+	cfg.Endpoints[0] = grpcProxy(t, cfg.Endpoints[0], zap.NewNop())
+	restore := backUp(t, c.Members()[0])
+	m := openMirror(t, open(t, cfg), "")
+	mirrored(t, m, s, set(t, s, "/m/lost", ""))
+	link.Cut()
+	eventually(t, "it is out of touch", func() bool { return m.Err() != nil })
+	restore()
+	s = open(t, c.Config())
+	set(t, s, "/m/new", "")
+	revision := set(t, s, "/m/newer", "")
+	link.Heal()
+	mirrored(t, m, s, revision)
 }
 
 func TestMirrorVerifiesItsFileWithoutTheValues(t *testing.T) {

@@ -4,8 +4,10 @@ import (
 	"context"
 	"encoding/hex"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 
@@ -17,117 +19,12 @@ import (
 	"github.com/modrev-kv/modrev/store/resource"
 )
 
-// These tests are about patches and Apply on objects as users have them. Those
-// that need Kubernetes itself are in integration/controlplane.
+// These tests are about what a type sees of a patch or an Apply, and what those cost.
 
 const thingKey = "/registry/things/default/web"
 
-// fromKubernetes has a finalizer by each of two managers, and a reference that is one field.
-const fromKubernetes = `{"apiVersion":"example.com/v1","kind":"Thing","spec":{"size":1},"metadata":{
-	"name":"web","namespace":"default","uid":"u","finalizers":["a","b"],"ownerReferences":[{"uid":"p","name":"parent"}],"managedFields":[
-	{"manager":"first","operation":"Apply","apiVersion":"example.com/v1","time":"2026-01-01T00:00:00Z","fieldsType":"FieldsV1",
-		"fieldsV1":{"f:metadata":{"f:finalizers":{"v:\"a\"":{}},"f:ownerReferences":{"k:{\"uid\":\"p\"}":{}}},"f:spec":{"f:size":{}}}},
-	{"manager":"second","operation":"Update","apiVersion":"example.com/v1","fieldsType":"FieldsV1",
-		"fieldsV1":{"f:metadata":{"f:finalizers":{"v:\"b\"":{}}}}}]}}`
-
-type thing struct {
-	APIVersion string `json:"apiVersion"`
-	Metadata   struct {
-		Name, Namespace, UID string
-		Finalizers           []string
-		Labels               map[string]string
-		ManagedFields        []struct{ Manager, APIVersion string }
-	}
-}
-
 func applyAs[T any](t *testing.T, c *resource.Collection[T], manager, configuration string) (resource.Object[T], error) {
 	return c.Apply(t.Context(), web, []byte(configuration), resource.ApplyOptions{Manager: manager})
-}
-
-func TestApplyKeepsWhatKubernetesWrote(t *testing.T) {
-	_, s := start(t)
-	things := collection[thing](t, s, "things")
-	for _, stored := range []string{fromKubernetes, `{"apiVersion":"v1","kind":"Thing","metadata":{"name":"web","namespace":"default","uid":"u"}}`} {
-		set(t, s, thingKey, stored)
-		require.NoError(t, second(applyAs(t, things, "third", `{"metadata":{"name":"web","labels":{"a":"b"}}}`)))
-		got, err := applyAs(t, things, "third", `{}`)
-		require.NoError(t, err)
-		m := got.Value.Metadata
-		assert.Equal(t, []string{"web", "default", "u", ""}, []string{m.Name, m.Namespace, m.UID, m.Labels["a"]})
-	}
-
-	set(t, s, thingKey, fromKubernetes)
-	for _, step := range [][3]string{{"third", `["c"]`, "a b c"}, {"first", `[]`, "b c"}} {
-		got, err := applyAs(t, things, step[0], `{"metadata":{"finalizers":`+step[1]+`}}`)
-		require.NoError(t, err)
-		assert.Equal(t, strings.Fields(step[2]), got.Value.Metadata.Finalizers)
-	}
-	set(t, s, thingKey, fromKubernetes)
-	require.ErrorIs(t, second(applyAs(t, things, "third", `{"metadata":{"ownerReferences":[{"uid":"p","name":"other"}]}}`)), resource.ErrConflict)
-	raw := collection[json.RawMessage](t, s, "things")
-	require.ErrorContains(t, second(applyAs(t, raw, "third", `{"metadata":{"finalizers":"c"}}`)), `".metadata.finalizers" has the wrong type`)
-	for _, nothing := range []string{`null`, `[]`} {
-		got, err := applyAs(t, things, "third", `{"metadata":{"finalizers":`+nothing+`}}`)
-		require.NoError(t, err)
-		assert.Len(t, got.Value.Metadata.Finalizers, 2)
-	}
-}
-
-func TestPatchesOfAnObjectOfKubernetes(t *testing.T) {
-	_, s := start(t)
-	things, ctx := collection[thing](t, s, "things"), t.Context()
-	stale := set(t, s, thingKey, fromKubernetes)
-	patched, err := things.MergePatch(ctx, web, fmt.Appendf(nil, `{"spec":{"by":"hand"},"metadata":{"resourceVersion":"%d"}}`, stale), plainly)
-	require.NoError(t, err)
-	assert.Equal(t, "[{first example.com/v1} {second example.com/v1} {unknown example.com/v1}]", fmt.Sprint(patched.Value.Metadata.ManagedFields))
-	assert.NotContains(t, string(get(t, s, thingKey).Value), "resourceVersion")
-	for patch, class := range map[string]error{
-		fmt.Sprintf(`{"metadata":{"resourceVersion":"%d"}}`, stale): resource.ErrConflict,
-		`{"metadata":{"name":"other"}}`:                             store.ErrInvalid,
-		`{"metadata":{"namespace":"other"}}`:                        store.ErrInvalid,
-		`{"metadata":{"uid":"other"}}`:                              store.ErrInvalid,
-		`{"metadata":{"managedFields":[{"manager":"m"}]}}`:          store.ErrInvalid,
-	} {
-		require.ErrorIs(t, second(things.MergePatch(ctx, web, []byte(patch), plainly)), class, patch)
-		require.ErrorIs(t, second(applyAs(t, things, "m", patch)), class, patch)
-	}
-
-	for left := 2; left >= 0; left-- {
-		patch := fmt.Appendf(nil, `[{"op":"test","path":"/metadata/resourceVersion","value":"%d"},{"op":"remove","path":"/metadata/managedFields/0"}]`, patched.Revision)
-		patched, err = things.JSONPatch(ctx, web, patch, plainly)
-		require.NoError(t, err)
-		assert.Len(t, patched.Value.Metadata.ManagedFields, left)
-	}
-}
-
-func TestAnUpdateOwnsOnlyWhatItChanged(t *testing.T) {
-	type container struct {
-		Name      string
-		Resources struct{ CPU int }
-	}
-	type workload struct {
-		Replicas   int `json:",omitempty"`
-		Paused     bool
-		Containers []container
-		Status     struct{ Phase, Reason string }
-	}
-	_, s := start(t)
-	workloads := collection[workload](t, s, "things")
-	const configuration = `{"replicas":0,"containers":[{"name":"app"}]}`
-	object, err := applyAs(t, workloads, "ci", configuration)
-	require.NoError(t, err)
-	same, err := workloads.Update(t.Context(), object, plainly)
-	require.NoError(t, err)
-	assert.Equal(t, object, same)
-
-	object.Value.Status.Phase = "Running"
-	updated, err := workloads.Update(t.Context(), object, plainly)
-	require.NoError(t, err)
-	again, err := applyAs(t, workloads, "ci", configuration)
-	require.NoError(t, err)
-	assert.Equal(t, updated, again)
-	require.NoError(t, second(applyAs(t, workloads, "other", `{"paused":true,"status":{"reason":"none"}}`)))
-	require.ErrorIs(t, second(applyAs(t, workloads, "other", `{"status":{"phase":"Failed"}}`)), resource.ErrConflict)
 }
 
 func TestPatchesReachAFieldHoweverItIsSpelt(t *testing.T) {
@@ -152,6 +49,33 @@ func TestPatchesReachAFieldHoweverItIsSpelt(t *testing.T) {
 	}
 	require.NoError(t, second(specs.MergePatch(ctx, web, []byte(`{"Image":null,"inner":null}`), plainly)))
 	assert.JSONEq(t, `{"undeclared":1}`, string(get(t, s, thingKey).Value))
+}
+
+func TestAFieldThatIsStoredTwiceKeepsTheValueThatWasRead(t *testing.T) {
+	type spec struct{ Image, Note string }
+	_, s := start(t)
+	specs := collection[spec](t, s, "things")
+	for _, stored := range []string{`{"Image":"v1","image":"v2"}`, `{"image":"v1","Image":"v2"}`} {
+		for patch, want := range map[string]spec{`{"note":"n"}`: {"v2", "n"}, `{"Image":"v3"}`: {"v3", ""}, `{"image":"v1"}`: {"v1", ""}} {
+			set(t, s, thingKey, stored)
+			got, err := specs.MergePatch(t.Context(), web, []byte(patch), plainly)
+			require.NoError(t, err)
+			assert.Equal(t, want, got.Value)
+		}
+	}
+}
+
+func TestAnUntaggedMetadataFieldLivesBesideTheOwners(t *testing.T) {
+	type untagged struct{ Metadata map[string]json.RawMessage }
+	_, s := start(t)
+	things := collection[untagged](t, s, "things")
+	set(t, s, thingKey, `{"Metadata":{"a":1}}`)
+	require.NoError(t, second(applyAs(t, things, "ci", `{"other":1}`)))
+	object, err := things.MergePatch(t.Context(), web, []byte(`{"metadata":{"a":2}}`), plainly)
+	require.NoError(t, err)
+	object.Value.Metadata["b"] = []byte("3")
+	require.NoError(t, second(things.Update(t.Context(), object, plainly)))
+	assert.Contains(t, string(get(t, s, thingKey).Value), `"Metadata":{"a":2,"b":3}`)
 }
 
 func TestMetadataOfStringsCanBeApplied(t *testing.T) {
@@ -196,29 +120,42 @@ func (w wrapping) Decode(data []byte) (p pod, err error) {
 	return p, err
 }
 
+// sealedPod needs no codec to be stored in an envelope.
+type sealedPod pod
+
+func (p sealedPod) MarshalJSON() ([]byte, error) { return wrapping{true}.Encode(pod(p)) }
+
+func (p *sealedPod) UnmarshalJSON(data []byte) error {
+	opened, err := wrapping{true}.Decode(data)
+	*p = sealedPod(opened)
+	return err
+}
+
+// changeImage creates an object, and then changes its image in each way.
+func changeImage[T any](t *testing.T, s *store.Store, cfg resource.Config[T], value T) []error {
+	pods, err := resource.New(s, cfg)
+	require.NoError(t, err)
+	require.NoError(t, second(pods.Create(t.Context(), web, value, plainly)))
+	return []error{
+		second(pods.MergePatch(t.Context(), web, []byte(`{"image":"hunter2"}`), plainly)),
+		second(pods.MergePatch(t.Context(), web, []byte(`{"image":""}`), plainly)),
+		second(pods.JSONPatch(t.Context(), web, []byte(`[{"op":"add","path":"/image","value":"hunter2"}]`), plainly)),
+		second(pods.MergePatch(t.Context(), web, []byte(`{"image":null}`), plainly)),
+		second(applyAs(t, pods, "m", `{"image":"hunter2"}`)),
+	}
+}
+
 func TestAPatchDoesNotGoPastAnEncryptingCodec(t *testing.T) {
 	_, s := start(t)
-	for _, sealed := range []bool{true, false} {
-		pods, err := resource.New(s, resource.Config[pod]{Resource: fmt.Sprint(sealed), Codec: wrapping{sealed}})
-		require.NoError(t, err)
-		created, err := pods.Create(t.Context(), web, pod{Image: "old"}, plainly)
-		require.NoError(t, err)
-		for _, err := range []error{
-			second(pods.MergePatch(t.Context(), web, []byte(`{"image":"hunter2"}`), plainly)),
-			second(pods.JSONPatch(t.Context(), web, []byte(`[{"op":"add","path":"/image","value":"hunter2"}]`), plainly)),
-			second(pods.MergePatch(t.Context(), web, []byte(`{"image":null}`), plainly)),
-			second(applyAs(t, pods, "m", `{"image":"hunter2"}`)),
-		} {
-			if sealed {
-				require.ErrorContains(t, err, `does not store "image"`)
-			} else {
-				require.NoError(t, err)
-			}
-		}
-		now, err := pods.Get(t.Context(), web)
-		require.NoError(t, err)
-		assert.Equal(t, sealed, now == created)
+	old := pod{Image: "old"}
+	require.NoError(t, errors.Join(changeImage(t, s, resource.Config[pod]{Resource: "open", Codec: wrapping{}}, old)...))
+	for _, err := range slices.Concat(
+		changeImage(t, s, resource.Config[pod]{Resource: "codec", Codec: wrapping{true}}, old),
+		changeImage(t, s, resource.Config[sealedPod]{Resource: "type"}, sealedPod(old)),
+	) {
+		require.ErrorContains(t, err, `does not store "image"`)
 	}
+	assert.Equal(t, []int64{1, 1}, []int64{get(t, s, "/codec/default/web").Version, get(t, s, "/type/default/web").Version})
 }
 
 // It counts this process's allocations, so it runs beside no other test.

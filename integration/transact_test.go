@@ -259,3 +259,10 @@ func TestFaultsNeverMakeAPrefixDeleteLie(t *testing.T) {
 		})
 	})
 }
+
+func TestATxThatIsNotFromTransactIsInvalid(t *testing.T) {
+	for _, tx := range []*store.Tx{nil, {}} {
+		require.ErrorIs(t, second(tx.Get("k")), store.ErrInvalid)
+		require.ErrorIs(t, tx.Write("k", store.Edit{}), store.ErrInvalid)
+	}
+}

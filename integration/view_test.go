@@ -93,6 +93,16 @@ func TestConsistentReadsComeFromTheCopy(t *testing.T) {
 	})
 }
 
+func TestConsistentReadsBehindAProxyComeFromEtcd(t *testing.T) {
+	c, writer := start(t)
+	received, cfg := countTraffic(viaProxy(t, c))
+	m := openMirror(t, open(t, cfg), "")
+	mirrored(t, m, writer, set(t, writer, "/m/large", strings.Repeat("v", 1<<20)))
+	before := received.count("bytes")
+	require.NoError(t, second(m.Get(t.Context(), "/m/large", consistently)))
+	assert.Greater(t, received.count("bytes")-before, 1<<20)
+}
+
 func TestConsistentReadsFailWithoutAQuorum(t *testing.T) {
 	t.Parallel()
 	c := etcdtest.New(t, etcdtest.WithMembers(3))

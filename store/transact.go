@@ -56,11 +56,23 @@ func (s *Store) transact(ctx context.Context, change func(*Tx) error, opts Trans
 // and nothing is written even if the function ignores that.
 type Tx struct{ tx *update.Tx }
 
+var errNoTransaction = fault.Invalid("the Tx is not from Transact")
+
 // Get returns a private copy of key, or nil if it is absent. A key that the
 // transaction has written has placeholders for revisions, and no lease yet if it
 // was given a TTL.
-func (tx *Tx) Get(key string) (*mvccpb.KeyValue, error) { return tx.tx.Get(key) }
+func (tx *Tx) Get(key string) (*mvccpb.KeyValue, error) {
+	if tx == nil || tx.tx == nil {
+		return nil, errNoTransaction
+	}
+	return tx.tx.Get(key)
+}
 
 // Write notes an edit, which means what it does in Update. Several edits of one
 // key are applied as one.
-func (tx *Tx) Write(key string, edit Edit) error { return tx.tx.Write(key, update.Edit(edit)) }
+func (tx *Tx) Write(key string, edit Edit) error {
+	if tx == nil || tx.tx == nil {
+		return errNoTransaction
+	}
+	return tx.tx.Write(key, update.Edit(edit))
+}

@@ -68,7 +68,7 @@ func (c cluster) join(ctx context.Context, name string, capacity int) (*lease.Se
 	if err != nil {
 		return nil, err
 	}
-	_, err = c.nodes.Create(ctx, resource.Ref{Name: name}, node{capacity, map[string]int{}}, resource.WriteOptions{LeaseID: session.ID()})
+	_, err = c.nodes.Create(ctx, resource.Ref{Name: name}, node{Capacity: capacity}, resource.WriteOptions{LeaseID: session.ID()})
 	if err != nil {
 		return nil, errors.Join(err, session.Close(ctx))
 	}
@@ -106,6 +106,10 @@ func (c cluster) schedule(ctx context.Context, name string) (err error) {
 			return nil
 		}
 		log.Printf("%s does not lead: %v", name, err)
+		select {
+		case <-time.After(ttl / 10): // so that a lasting error does not spin
+		case <-ctx.Done():
+		}
 	}
 }
 

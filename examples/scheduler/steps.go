@@ -18,6 +18,9 @@ func (c cluster) bind(jobRef, nodeRef resource.Ref) func(*store.Tx) error {
 		if !jobExists || !nodeExists || j.Value.Node != "" || n.Value.free() < j.Value.Size {
 			return errors.Join(jobErr, nodeErr)
 		}
+		if n.Value.Reserved == nil {
+			n.Value.Reserved = map[string]int{}
+		}
 		j.Value.Node, n.Value.Reserved[j.String()] = n.Name, j.Value.Size
 		_, jobErr = jobs.Update(j, resource.WriteOptions{})
 		_, nodeErr = nodes.Update(n, resource.WriteOptions{})

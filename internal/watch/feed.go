@@ -45,6 +45,7 @@ func (f *feed) createRequest() *pb.WatchRequest {
 
 func (f *feed) add(s *subscriber) {
 	s.feed, f.subscribers[s] = f, struct{}{}
+	s.reportServer()
 	f.stream.progress.reached = min(f.stream.progress.reached, s.cursor)
 	if f.created && s.cursor > s.epoch.Newest() {
 		s.requireVerifying()
@@ -87,6 +88,7 @@ func (f *feed) onCreated(header *pb.ResponseHeader) {
 		return
 	}
 	for s := range f.subscribers {
+		s.reportServer()
 		// This member may only be lagging, and a proxy may make the header up.
 		if s.cursor > min(revision, s.epoch.Newest()) {
 			s.requireVerifying()

@@ -3,6 +3,7 @@ package watch
 import (
 	"context"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc/metadata"
@@ -39,6 +40,7 @@ type subscriber struct {
 	metadata    metadata.MD
 	metadataKey string
 	wake        chan struct{}
+	proxied     *atomic.Bool // of ReportProxy; may be nil
 
 	// The Hub's lock guards the rest.
 	taken, cursor  int64
@@ -215,6 +217,12 @@ func (s *subscriber) detach(failure error) {
 	}
 	s.failure = failure
 	signal(s.wake)
+}
+
+func (s *subscriber) reportServer() {
+	if server := s.feed.stream.server; s.proxied != nil && server != unknownServer {
+		s.proxied.Store(server == proxy)
+	}
 }
 
 func (s *subscriber) requireVerifying() {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -41,6 +42,14 @@ type Watch struct {
 // says whether to go on. The events are its own.
 type Deliver func(revision int64, events []*mvccpb.Event) bool
 
+type proxiedKey struct{}
+
+// ReportProxy returns a context under which a watch keeps proxied true while it runs
+// through grpc-proxy, which hides from it that the stream to etcd has broken.
+func ReportProxy(ctx context.Context, proxied *atomic.Bool) context.Context {
+	return context.WithValue(ctx, proxiedKey{}, proxied)
+}
+
 // Revision reads the cluster's revision linearizably. It needs no more
 // permission than a watch of r does.
 func (h *Hub) Revision(ctx context.Context, r Range) (int64, error) {
@@ -60,6 +69,7 @@ func (h *Hub) Run(ctx context.Context, w Watch, deliver Deliver) error {
 	if md, ok := metadata.FromOutgoingContext(ctx); ok {
 		s.metadata, s.metadataKey = md, fmt.Sprintf("%q", md)
 	}
+	s.proxied, _ = ctx.Value(proxiedKey{}).(*atomic.Bool)
 	defer s.leave()
 	// A select on these two would make all watches take their locks for each event.
 	wake := func() { signal(s.wake) }

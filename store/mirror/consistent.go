@@ -25,7 +25,7 @@ func (m *Mirror) consistent(ctx context.Context, fromEtcd func() (*snapshot, err
 		return nil, context.Cause(m.ctx)
 	}
 	before, began := m.current.Load(), time.Now()
-	if !before.verified || m.noProgress.Load() {
+	if !before.verified || m.noProgress.Load() || m.proxied.Load() {
 		return fromEtcd()
 	}
 	revision, err := m.sharedRevision(ctx)
@@ -38,11 +38,16 @@ func (m *Mirror) consistent(ctx context.Context, fromEtcd func() (*snapshot, err
 	if s := m.current.Load(); s.revision >= revision && s.verified {
 		return s, nil
 	}
-	patient, cancel := context.WithTimeout(ctx, progressPatience+4*time.Since(began))
+	patience := progressPatience + 4*time.Since(began)
+	wait := patience
+	if deadline, ok := ctx.Deadline(); ok {
+		wait = min(wait, time.Until(deadline)/2) // the rest is for etcd
+	}
+	patient, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()
 	s, err := m.await(patient, revision, true)
 	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
-		m.noProgress.Store(true)
+		m.noProgress.CompareAndSwap(false, wait == patience)
 		return fromEtcd()
 	}
 	return s, err

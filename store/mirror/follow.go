@@ -1,12 +1,14 @@
 package mirror
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"time"
 
 	"github.com/modrev-kv/modrev/internal/rpc"
+	"github.com/modrev-kv/modrev/internal/watch"
 	"github.com/modrev-kv/modrev/store"
 )
 
@@ -57,10 +59,13 @@ func (m *Mirror) watch() error {
 		defer func() { verified = time.Now() }()
 		return m.verify()
 	}
+	ctx, end := context.WithCancelCause(watch.ReportProxy(m.ctx, &m.proxied))
+	defer end(nil)
+	m.endWatch.Store(&end)
 	opts := store.WatchOptions{AfterRevision: m.current.Load().revision}
-	for item, err := range m.store.Watch(rpc.WithVeto(m.ctx, beforeResuming), m.prefix, opts) {
+	for item, err := range m.store.Watch(rpc.WithVeto(ctx, beforeResuming), m.prefix, opts) {
 		if err != nil {
-			return err
+			return cmp.Or(context.Cause(ctx), err)
 		}
 		s, changes := m.current.Load().after(item.Revision, item.Events)
 		if len(item.Events) == 0 {
@@ -135,6 +140,8 @@ func (m *Mirror) keepInTouch() {
 		revision, err := m.readRevision(ctx)
 		if err == nil {
 			_, err = m.await(ctx, revision, true)
+		} else if m.proxied.Load() {
+			(*m.endWatch.Load())(err)
 		}
 		cancel()
 		if err != nil {

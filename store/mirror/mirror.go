@@ -52,6 +52,10 @@ type Mirror struct {
 	revisions batch.Queue[struct{}, int64] // shares the reads of the cluster's revision
 	// noProgress is set from when a wait for the watch was in vain until its next mark.
 	noProgress atomic.Bool
+	// proxied is set while the watch runs through grpc-proxy, where it outlasts even
+	// a restore. An outage must then end it, through endWatch.
+	proxied  atomic.Bool
+	endWatch atomic.Pointer[context.CancelCauseFunc]
 
 	stopped chan struct{} // closed once the copy will advance no further
 

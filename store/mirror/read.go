@@ -20,6 +20,9 @@ type ReadOptions struct {
 	// learns the cluster's revision by a request that concurrent reads share, and
 	// waits for the copy to get there. Where that takes long, or cannot be done, as
 	// behind grpc-proxy, the answer is read from etcd.
+	//
+	// After a restore from a backup, the copy is checked by its keys, revisions and
+	// newest values. A history that differs only in an older value goes unnoticed.
 	Consistent bool
 }
 

@@ -15,9 +15,9 @@ import (
 // whenever the Mirror has not been watching, it first asks for the keys as they
 // were at the copy's revision, without their values, and compares.
 //
-// Two histories can also write the same key at the same revision. Those would be
-// the copy's newest keys, so their values are compared too. Comparing all values
-// would be certain, and would be a relist.
+// Two histories can also write the same key at the same revision. The histories
+// part after the backup, so the values of the newest keys are compared too. Comparing
+// all values would be certain, and would be a relist.
 const verifiedValues = 64
 
 var errDiverged = errors.New("the cluster's history is not the copy's")

@@ -12,7 +12,7 @@ import (
 
 // Indexes has, by the name of each index, a function that returns the values
 // under which an object is to be found. The functions must be safe for concurrent
-// use, and must not change the object.
+// use, and must neither change the object nor panic: they run on the View's goroutine.
 type Indexes[T any] map[string]func(resource.Object[T]) []string
 
 // View holds the objects of a Collection, decoded and indexed, and follows a

@@ -57,12 +57,12 @@ func (c *Collection[T]) apply(ctx context.Context, ref Ref, old *record, wanted 
 			return nil, old.err
 		}
 	}
-	stored, err := parseDocument("stored object", data)
+	u, err := c.parseStored(data)
 	if err != nil {
 		return nil, err
 	}
-	apiVersion := cmp.Or(apiVersionOf(wanted), apiVersionOf(stored))
-	before, err := newManaged(stored, takeManagedFields(stored), apiVersion)
+	apiVersion := cmp.Or(apiVersionOf(wanted), u.apiVersion)
+	before, err := newManaged(u.stored, u.storedOwners, apiVersion)
 	if err != nil {
 		return nil, invalid("the stored object has damaged managedFields: %w", err)
 	}
@@ -70,8 +70,9 @@ func (c *Collection[T]) apply(ctx context.Context, ref Ref, old *record, wanted 
 		if err := c.takeResourceVersion(wanted, old); err != nil {
 			return nil, err
 		}
+		dropEmptyIdentity(wanted)
 	}
-	if err := c.shape.respell(wanted, stored); err != nil {
+	if err := c.shape.respell(wanted, u.stored); err != nil {
 		return nil, err
 	}
 	after, err := before.apply(ctx, c.cfg.Schema, wanted, opts.Manager, opts.Force)

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"math"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -51,18 +52,21 @@ func fromJSONNumber(leaf any) any {
 	if n, err := number.Int64(); err == nil {
 		return n
 	}
-	// A float64 of normal size holds any 15 digits.
-	const exactDigits, leastNormal, exactIntegers = 15, 0x1p-1022, 1 << 53
-	mantissa, _, _ := strings.Cut(strings.ToLower(string(number)), "e")
-	digits := strings.Trim(strings.Replace(mantissa, ".", "", 1), "-0")
+	// A float64 is written with the fewest digits that tell it from the next.
+	const exactIntegers = 1 << 53
 	switch f, err := number.Float64(); {
-	case err != nil || len(digits) > exactDigits || digits != "" && math.Abs(f) < leastNormal:
+	case err != nil || digitsOf(string(number)) != digitsOf(strconv.FormatFloat(f, 'e', -1, 64)):
 		return exactNumber + string(number)
 	case f == math.Trunc(f) && math.Abs(f) < exactIntegers:
 		return int64(f)
 	default:
 		return f
 	}
+}
+
+func digitsOf(number string) string {
+	mantissa, _, _ := strings.Cut(strings.ToLower(number), "e")
+	return strings.Trim(strings.Replace(mantissa, ".", "", 1), "-0")
 }
 
 func toJSONNumber(leaf any) any {

@@ -12,9 +12,9 @@ import (
 // clear, and change nothing that the type can see. This file refuses that.
 
 // views returns doc as the codec would store it again, and as encoding/json would.
-// They are nil if the two agree, for the codec is then as good as JSON.
+// Both are nil if what is stored is plain JSON, and plain is if there is no such view.
 func (c *Collection[T]) views(doc document) (again, plain document, err error) {
-	if _, isJSON := c.cfg.Codec.(jsonCodec[T]); isJSON {
+	if _, isJSON := c.cfg.Codec.(jsonCodec[T]); isJSON && c.hidden == nil {
 		return nil, nil, nil
 	}
 	if !nestsWithin(doc, maxPointerDepth) {
@@ -29,31 +29,47 @@ func (c *Collection[T]) views(doc document) (again, plain document, err error) {
 	}
 	value, _ := c.decode(data)    // it has just been decoded
 	data, _ = json.Marshal(value) // a type that JSON cannot hold has no such view
-	if plain, _ = parseDocument("value", data); equal(again, plain) {
+	if plain, _ = parseDocument("value", data); !equal(again, plain) {
+		return again, plain, nil
+	}
+	// A MarshalJSON that writes none of its struct's fields is a codec of its own.
+	for name := range again {
+		if c.hidden.field(name) != nil {
+			return nil, nil, nil
+		}
+	}
+	if c.hidden == nil {
 		return nil, nil, nil
 	}
-	return again, plain, nil
+	return again, nil, nil
 }
 
 // checkCodecKeeps refuses a change that the codec would not store as it is.
 func (c *Collection[T]) checkCodecKeeps(before, after document) error {
-	again, _, err := c.views(after)
+	again, plain, err := c.views(after)
 	if again == nil {
 		return err
 	}
-	if path, lost := lostChange(before, after, again); lost {
+	path, lost := lostChange(before, after, again)
+	if !lost {
+		path, lost = ignoredZero(c.shape, before, after, again, plain)
+	}
+	if lost {
 		return notAField(path)
 	}
 	return nil
 }
 
 // checkRemovals refuses a merge patch's null for a field that the value still has.
-func (c *Collection[T]) checkRemovals(merged, changes document) error {
-	_, plain, err := c.views(merged)
-	if plain == nil {
+func (c *Collection[T]) checkRemovals(target, merged, changes document) error {
+	again, plain, err := c.views(merged)
+	if again == nil {
 		return err
 	}
-	if path, kept := keptRemoval(c.shape, changes, plain); kept {
+	if plain == nil { // then only what was stored can be removed
+		again = target
+	}
+	if path, kept := ignoredZero(c.shape, nil, changes, again, plain); kept {
 		return notAField(path)
 	}
 	return nil
@@ -93,16 +109,28 @@ func lostChange(before, after, again any) (path string, lost bool) {
 	return "", !equal(after, again) && (!isZero(after) || !isZero(again))
 }
 
-func keptRemoval(s *shape, changes, plain document) (path string, kept bool) {
+// ignoredZero returns where after has a new zero or null that the value does not
+// follow. A codec may omit a zero, so only plain can tell; without it, again must have it.
+func ignoredZero(s *shape, before, after, again, plain document) (path string, ignored bool) {
 	spelling := s.spellings(plain)
-	for name, change := range changes {
-		value := plain[spelling(name)]
-		if change == nil && !isZero(value) {
+	for name, value := range after {
+		was, existed := before[name]
+		if existed && equal(was, value) {
+			continue
+		}
+		inner, isObject := value.(document)
+		kept, isKept := again[name]
+		seen := plain[spelling(name)]
+		if !isObject && isZero(value) && (!isZero(seen) || plain == nil && !isKept) {
 			return "." + name, true
 		}
-		innerChanges, _ := change.(document)
-		inner, _ := value.(document)
-		if path, kept := keptRemoval(s.inside(name), innerChanges, inner); kept {
+		innerBefore, _ := was.(document)
+		innerAgain, _ := kept.(document)
+		innerPlain, _ := seen.(document)
+		if innerPlain == nil && plain != nil {
+			continue
+		}
+		if path, ignored := ignoredZero(s.inside(name), innerBefore, inner, innerAgain, innerPlain); ignored {
 			return "." + name + path, true
 		}
 	}

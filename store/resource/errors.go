@@ -39,7 +39,7 @@ func (e *ConflictError[T]) Unwrap() error { return ErrConflict }
 // ApplyConflictError reports the fields that an Apply would take from other
 // managers. It is ErrConflict.
 type ApplyConflictError struct {
-	Fields []OwnedField
+	Fields []OwnedField // cut off once their paths have 2 MiB
 }
 
 // OwnedField is a field and one of its managers.
@@ -52,7 +52,7 @@ func (e *ApplyConflictError) Error() string {
 	const most = 10
 	var fields []string
 	for _, f := range e.Fields[:min(len(e.Fields), most)] {
-		fields = append(fields, fmt.Sprintf("%q is owned by %q", f.Path, f.Manager))
+		fields = append(fields, fmt.Sprintf("%.256q is owned by %.256q", f.Path, f.Manager))
 	}
 	if len(e.Fields) > most {
 		fields = append(fields, fmt.Sprintf("and %d more", len(e.Fields)-most))

@@ -50,7 +50,24 @@ func checkIdentity(ref Ref, before, after document) error {
 	if !isZero(was["uid"]) && !equal(was["uid"], is["uid"]) {
 		return invalid("metadata.uid cannot be changed")
 	}
+	if !isZero(before["kind"]) && !equal(before["kind"], after["kind"]) || !isZero(before["apiVersion"]) && isZero(after["apiVersion"]) {
+		return invalid("kind cannot be changed, nor apiVersion removed")
+	}
 	return nil
+}
+
+// dropEmptyIdentity removes from a configuration what a Go type writes for identity
+// fields that are not set, such as "creationTimestamp": null. It would erase them.
+func dropEmptyIdentity(wanted document) {
+	for path := range identityFields.All() {
+		parent, name := wanted, *path[len(path)-1].FieldName
+		if len(path) > 1 {
+			parent = metadataOf(wanted)
+		}
+		if _, isObject := parent[name].(document); !isObject && isZero(parent[name]) {
+			delete(parent, name)
+		}
+	}
 }
 
 const resourceVersionName = "resourceVersion"
@@ -71,22 +88,24 @@ func (c *Collection[T]) takeResourceVersion(doc document, old *record) error {
 	return c.requireData(old, revision)
 }
 
-// withResourceVersion returns what change makes of a copy of stored. That has its
-// revision for a resourceVersion, as a client of Kubernetes would expect.
-func (c *Collection[T]) withResourceVersion(stored document, old *record, change func(document) (document, error)) (document, error) {
-	target := cloneDocument(stored)
-	if apiVersionOf(stored) == "" {
-		return change(target)
+// withResourceVersion returns what p makes of target. If p names the resourceVersion,
+// it finds the object's revision there, as a client of Kubernetes would expect.
+func (c *Collection[T]) withResourceVersion(target document, old *record, p parsedPatch) (document, error) {
+	if apiVersionOf(target) == "" {
+		return p.change(target)
 	}
-	if metadata := metadataOf(target); metadata != nil {
-		metadata[resourceVersionName] = strconv.FormatInt(old.kv.ModRevision, 10)
+	stored, had := metadataOf(target)[resourceVersionName]
+	named := p.names(resourceVersionName) && metadataOf(target) != nil
+	if named {
+		metadataOf(target)[resourceVersionName] = strconv.FormatInt(old.kv.ModRevision, 10)
 	}
-	patched, err := change(target)
-	if err == nil {
-		err = c.takeResourceVersion(patched, old)
+	patched, err := p.change(target)
+	if err != nil || !named && equal(stored, metadataOf(patched)[resourceVersionName]) {
+		return patched, err
 	}
-	if version, had := metadataOf(stored)[resourceVersionName]; had && metadataOf(patched) != nil {
-		metadataOf(patched)[resourceVersionName] = version
+	err = c.takeResourceVersion(patched, old)
+	if had && metadataOf(patched) != nil {
+		metadataOf(patched)[resourceVersionName] = stored
 	}
 	return patched, err
 }

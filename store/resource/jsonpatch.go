@@ -24,6 +24,11 @@ const (
 // pointer is an RFC 6901 pointer, unescaped.
 type pointer []string
 
+// isIn reports whether p leads to a place, or into it.
+func (p pointer) isIn(place ...string) bool {
+	return len(p) >= len(place) && slices.Equal(p[:len(place)], place)
+}
+
 type operation struct {
 	op         string
 	path, from pointer
@@ -248,7 +253,7 @@ func (p *patcher) move(from, to pointer) error {
 		_, err := p.find(from)
 		return err
 	}
-	if len(from) < len(to) && slices.Equal(from, to[:len(from)]) {
+	if to.isIn(from...) {
 		return invalid("a value cannot be moved into itself")
 	}
 	value, err := p.remove(from)

@@ -3,6 +3,8 @@ package resource
 import (
 	"bytes"
 	"unicode/utf8"
+
+	"sigs.k8s.io/structured-merge-diff/v6/schema"
 )
 
 const (
@@ -11,6 +13,8 @@ const (
 	// structured-merge-diff keeps fields in sorted slices, so an object of n fields
 	// costs it n² moves. The sum of those squares may be that of one this wide.
 	maxTrackedWidth = 20_000
+	// maxConflictBytes bounds the paths in a conflict, which may all repeat one long name.
+	maxConflictBytes = 2 << 20
 )
 
 // parseInput parses a patch or a configuration, once it is known to be within the limits.
@@ -104,29 +108,36 @@ func nestsWithin(value any, levels int) bool {
 }
 
 // checkTrackable refuses an object whose owners would take too long to work out.
-func checkTrackable(what string, doc document, listsMerge bool) error {
+func (t objectType) checkTrackable(what string, doc document) error {
 	if !nestsWithin(doc, maxDepth) {
 		return tooDeep(what)
 	}
-	if squaredWidths(doc, listsMerge) > maxTrackedWidth*maxTrackedWidth {
+	var sum int64
+	t.walk(t.TypeRef, doc, func(value any, _ *schema.List) { sum += squaredWidth(value) })
+	if sum > maxTrackedWidth*maxTrackedWidth {
 		return tooLarge("the %s is too wide for its fields to have owners; the limit is %d side by side", what, maxTrackedWidth)
 	}
 	return nil
 }
 
-func squaredWidths(value any, listsMerge bool) (sum int64) {
+func squaredWidth(value any) int64 {
+	members, _ := value.(document)
+	items, _ := value.([]any)
+	width := int64(len(members) + len(items))
+	return width * width
+}
+
+// squaredWidths adds up the squaredWidth of everything in value.
+func squaredWidths(value any) int64 {
+	sum := squaredWidth(value)
 	switch v := value.(type) {
 	case document:
-		sum = int64(len(v)) * int64(len(v))
 		for _, member := range v {
-			sum += squaredWidths(member, listsMerge)
+			sum += squaredWidths(member)
 		}
 	case []any:
-		if listsMerge {
-			sum = int64(len(v)) * int64(len(v))
-			for _, item := range v {
-				sum += squaredWidths(item, listsMerge)
-			}
+		for _, item := range v {
+			sum += squaredWidths(item)
 		}
 	}
 	return sum

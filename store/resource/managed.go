@@ -4,11 +4,14 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"slices"
 
 	"sigs.k8s.io/structured-merge-diff/v6/fieldpath"
 	"sigs.k8s.io/structured-merge-diff/v6/merge"
 	"sigs.k8s.io/structured-merge-diff/v6/typed"
+
+	"github.com/modrev-kv/modrev/store"
 )
 
 // This file works out who owns what after a write, with the library that
@@ -32,7 +35,9 @@ func newUpdater(ctx context.Context) *merge.Updater {
 func (m *managed) update(ctx context.Context, schema *typed.ParseableType, next document, manager string) (*managed, error) {
 	after := m.with(next)
 	t, live, err := after.prepare(schema, m.doc)
-	if err != nil {
+	if errors.Is(err, store.ErrInvalid) && schema != nil { // or else no write could make it fit
+		return m.update(ctx, nil, next, manager)
+	} else if err != nil {
 		return nil, err
 	}
 	value, err := t.parse("new object", next, typed.AllowDuplicates)
@@ -76,19 +81,43 @@ func (m *managed) apply(ctx context.Context, schema *typed.ParseableType, wanted
 	}
 	id := after.enlist(manager, applyOperation)
 	if schema == nil {
+		if err := t.checkKeys(wanted, m.doc); err != nil {
+			return nil, err
+		}
 		after.disownSharedParents(id)
 	}
+	owned := maps.Clone(after.sets)
 	merged, sets, err := newUpdater(ctx).Apply(live, configuration, anyVersion, after.sets, id, force)
 	if conflicts, ok := errors.AsType[merge.Conflicts](err); ok {
 		return nil, after.conflictError(conflicts)
 	} else if err != nil {
 		return nil, cmp.Or(ctx.Err(), invalid("the configuration does not merge: %w", redacted{err}))
 	}
+	if schema == nil && !force {
+		if conflicts := overwritten(owned, sets, id, configuration); len(conflicts) > 0 {
+			return nil, after.conflictError(conflicts)
+		}
+	}
 	after.adopt(sets, id)
 	doc, _ := merged.AsValue().Unstructured().(document)
 	after.doc = cloneDocument(doc) // it shares parts with m's
 	refill(after.doc, m.doc, wanted)
 	return after, nil
+}
+
+// overwritten returns the fields that others have lost because id has put a list
+// or a scalar in the place of the object that held them. A schema would refuse that.
+func overwritten(before, after fieldpath.ManagedFields, id string, configuration *typed.TypedValue) merge.Conflicts {
+	lost := before.Difference(after)
+	if delete(lost, id); len(lost) == 0 {
+		return nil
+	}
+	given, _ := configuration.ToFieldSet() // the updater has just done so
+	leaves := given.Leaves()
+	for other, set := range lost {
+		lost[other] = fieldpath.NewVersionedSet(set.Set().Difference(set.Set().RecursiveDifference(leaves)), anyVersion, false)
+	}
+	return merge.ConflictsFromManagers(lost)
 }
 
 // disownSharedParents takes from a manager the objects that hold other
@@ -108,13 +137,16 @@ func (m *managed) disownSharedParents(id string) {
 
 // union returns what anyone owns, but for one owner if that is not empty.
 func (m *managed) union(except string) *fieldpath.Set {
-	all := fieldpath.NewSet()
+	queue := []*fieldpath.Set{fieldpath.NewSet()}
 	for id, set := range m.sets {
 		if id != except {
-			all = all.Union(set.Set())
+			queue = append(queue, set.Set())
 		}
 	}
-	return all
+	for len(queue) > 1 { // in pairs, since a Union copies both sets
+		queue = append(queue[2:], queue[0].Union(queue[1]))
+	}
+	return queue[0]
 }
 
 // below returns what set has inside path.
@@ -145,9 +177,13 @@ func refill(after, before, wanted document) {
 }
 
 func (m *managed) conflictError(conflicts merge.Conflicts) error {
-	e := &ApplyConflictError{}
+	e, bytes := &ApplyConflictError{}, 0
 	for _, c := range conflicts {
-		e.Fields = append(e.Fields, OwnedField{Path: c.Path.String(), Manager: m.owners[c.Manager].Manager})
+		path := c.Path.String()
+		e.Fields = append(e.Fields, OwnedField{Path: path, Manager: m.owners[c.Manager].Manager})
+		if bytes += len(path); bytes > maxConflictBytes {
+			break
+		}
 	}
 	slices.SortFunc(e.Fields, func(a, b OwnedField) int {
 		return cmp.Or(cmp.Compare(a.Path, b.Path), cmp.Compare(a.Manager, b.Manager))

@@ -77,7 +77,7 @@ func newManaged(doc document, entries any, apiVersion string) (*managed, error) 
 	if equal(entries, []any{document{}}) { // Kubernetes' way to say none
 		return m, nil
 	}
-	if squaredWidths(entries, true) > 4*maxTrackedWidth*maxTrackedWidth {
+	if squaredWidths(entries) > 4*maxTrackedWidth*maxTrackedWidth {
 		return nil, errors.New("they are too many")
 	}
 	var owners []owner

@@ -3,6 +3,8 @@ package resource
 import (
 	"cmp"
 	"context"
+	"maps"
+	"slices"
 )
 
 // MergePatch applies a JSON merge patch (RFC 7386) to the stored JSON,
@@ -13,27 +15,31 @@ func (c *Collection[T]) MergePatch(ctx context.Context, ref Ref, patch []byte, o
 	if err != nil {
 		return Object[T]{}, c.annotate("patch", ref, err)
 	}
-	return c.patch(ctx, ref, opts, func(target document) (document, error) {
+	names := func(field string) bool {
+		_, named := metadataOf(parsed)[field]
+		return named
+	}
+	return c.patch(ctx, ref, opts, parsedPatch{names, func(target document) (document, error) {
 		changes := cloneDocument(parsed)
 		if err := c.shape.respell(changes, target); err != nil {
 			return nil, err
 		}
-		merged := mergeInto(target, changes)
-		return merged, c.checkRemovals(merged, changes)
-	})
+		merged := withChanges(target, changes)
+		return merged, c.checkRemovals(target, merged, changes)
+	}})
 }
 
-func mergeInto(target, changes document) document {
-	if target == nil {
-		target = document{}
-	}
+// withChanges leaves original as it is, and shares with it what has not changed.
+func withChanges(original, changes document) document {
+	target := document{}
+	maps.Copy(target, original)
 	for name, change := range changes {
 		switch change := change.(type) {
 		case nil:
 			delete(target, name)
 		case document:
 			inner, _ := target[name].(document)
-			target[name] = mergeInto(inner, change)
+			target[name] = withChanges(inner, change)
 		default:
 			target[name] = change
 		}
@@ -48,37 +54,51 @@ func (c *Collection[T]) JSONPatch(ctx context.Context, ref Ref, patch []byte, op
 	if err != nil {
 		return Object[T]{}, c.annotate("patch", ref, err)
 	}
-	return c.patch(ctx, ref, opts, func(target document) (document, error) {
+	names := func(field string) bool {
+		return slices.ContainsFunc(operations, func(o operation) bool { return o.path.isIn("metadata", field) || o.from.isIn("metadata", field) })
+	}
+	return c.patch(ctx, ref, opts, parsedPatch{names, func(target document) (document, error) {
 		return applyJSONPatch(ctx, target, c.shape, operations)
-	})
+	}})
 }
 
-// patch stores what change makes of a copy of the object.
-func (c *Collection[T]) patch(ctx context.Context, ref Ref, opts WriteOptions, change func(target document) (document, error)) (Object[T], error) {
+// parsedPatch is a patch of either kind.
+type parsedPatch struct {
+	names  func(metadataField string) bool
+	change func(target document) (document, error)
+}
+
+// patch stores what p makes of the object.
+func (c *Collection[T]) patch(ctx context.Context, ref Ref, opts WriteOptions, p parsedPatch) (Object[T], error) {
 	ref, _, _ = c.locate(ref) // write reports a bad one
+	namesOwners := p.names(managedFieldsName)
 	return c.write(c.direct(ctx), "patch", ref, opts, func(old *record) ([]byte, error) {
 		if err := c.requireData(old, 0); err != nil {
 			return nil, err
 		}
-		stored, err := parseDocument("stored object", old.data)
+		u, err := c.parseStored(old.data)
 		if err != nil {
 			return nil, err
 		}
-		apiVersion := apiVersionOf(stored)
-		patched, err := c.withResourceVersion(stored, old, change)
-		if err != nil || equal(stored, patched) {
+		// Beside a type's own "Metadata", the owners' "metadata" would catch its changes.
+		target := u.stored
+		if u.storedOwners != nil && (namesOwners || c.shape.spellings(target)("metadata") == "metadata") {
+			target, _ = putManagedFields(target, u.storedOwners) // they came from there
+		}
+		if u.next, err = c.withResourceVersion(cloneDocument(target), old, p); err != nil || equal(target, u.next) {
 			return old.data, err
 		}
-		storedOwners, patchedOwners := takeManagedFields(stored), takeManagedFields(patched)
-		if !nestsWithin(patchedOwners, maxPointerDepth) {
+		u.apiVersion = cmp.Or(apiVersionOf(u.next), u.apiVersion)
+		switch owners := takeManagedFields(u.next); {
+		case !nestsWithin(owners, maxPointerDepth):
 			return nil, tooDeep("result")
+		case owners == nil && namesOwners:
+			u.editedOwners = []any{}
+		case !equal(u.storedOwners, owners):
+			u.editedOwners = owners
 		}
-		if err := c.checkResult(ctx, ref, stored, patched, apiVersion); err != nil {
+		if err := c.checkResult(ctx, ref, u.stored, u.next, u.apiVersion); err != nil {
 			return nil, err
-		}
-		u := update{stored: stored, next: patched, storedOwners: storedOwners, apiVersion: cmp.Or(apiVersionOf(patched), apiVersion)}
-		if !equal(storedOwners, patchedOwners) {
-			u.editedOwners = patchedOwners
 		}
 		return u.track(ctx, c.cfg.Schema, old.data, opts.Manager)
 	})

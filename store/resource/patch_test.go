@@ -25,7 +25,7 @@ func TestMergeFollowsRFC7386(t *testing.T) {
 		require.NoError(t, err)
 		changes, err := parseDocument("patch", []byte(tc[1]))
 		require.NoError(t, err)
-		merged, err := formatDocument(mergeInto(target, changes))
+		merged, err := formatDocument(withChanges(target, changes))
 		require.NoError(t, err)
 		assert.Equal(t, tc[2], string(merged))
 	}

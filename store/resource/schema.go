@@ -2,7 +2,6 @@ package resource
 
 import (
 	"errors"
-	"maps"
 	"slices"
 	"strings"
 
@@ -37,7 +36,7 @@ func (m *managed) prepare(given *typed.ParseableType, stored document) (t object
 }
 
 func (t objectType) parse(what string, doc document, opts ...typed.ValidationOptions) (*typed.TypedValue, error) {
-	if err := checkTrackable(what, doc, t.listsMerge); err != nil {
+	if err := t.checkTrackable(what, doc); err != nil {
 		return nil, err
 	}
 	value, err := t.FromUnstructured(doc, opts...)
@@ -79,47 +78,27 @@ func (m *managed) ownItemsOfWholeLists(live *typed.TypedValue) error {
 	return nil
 }
 
-// inferType returns a type for values whose fields are owned as sets say. A list
-// whose items have owners merges by the keys that those name, and all else is
-// deduced. found says whether there is such a list.
-func inferType(sets []*fieldpath.Set) (_ schema.TypeRef, found bool) {
-	members, keys := map[string][]*fieldpath.Set{}, map[string]bool{}
-	var items []*fieldpath.Set
-	note := func(step fieldpath.PathElement) {
-		found = found || step.Key != nil || step.Value != nil
-		for i := 0; step.Key != nil && i < len(*step.Key); i++ {
-			keys[(*step.Key)[i].Name] = true
-		}
-	}
-	for _, set := range sets {
-		set.Members.Iterate(note)
-		set.Children.Iterate(func(step fieldpath.PathElement) {
-			if note(step); step.FieldName != nil {
-				members[*step.FieldName] = append(members[*step.FieldName], set.WithPrefix(step))
-			} else {
-				items = append(items, set.WithPrefix(step))
+// walk visits the objects and lists in value whose parts have owners of their own.
+// list is nil for an object.
+func (t objectType) walk(ref schema.TypeRef, value any, visit func(value any, list *schema.List)) {
+	switch v := value.(type) {
+	case document:
+		if atom, _ := t.Schema.Resolve(ref); atom.Map != nil && atom.Map.ElementRelationship != schema.Atomic {
+			visit(v, nil)
+			for name, member := range v {
+				field, declared := atom.Map.FindField(name)
+				if !declared {
+					field.Type = atom.Map.ElementType
+				}
+				t.walk(field.Type, member, visit)
 			}
-		})
-	}
-	// Neither type lets a value of another kind take the place of the items.
-	deduced := typed.DeducedParseableType
-	if found {
-		untyped, _ := deduced.Schema.Resolve(deduced.TypeRef)
-		item := untyped.List.ElementType // an item that is owned only as a whole is one field
-		if len(items) > 0 {
-			item, _ = inferType(items)
 		}
-		list := &schema.List{ElementType: item, ElementRelationship: schema.Associative, Keys: slices.Sorted(maps.Keys(keys))}
-		return schema.TypeRef{Inlined: schema.Atom{List: list}}, true
-	}
-	object := &schema.Map{ElementType: deduced.TypeRef, ElementRelationship: schema.Separable}
-	for name, inside := range members {
-		if t, hasList := inferType(inside); hasList {
-			object.Fields = append(object.Fields, schema.StructField{Name: name, Type: t})
+	case []any:
+		if atom, _ := t.Schema.Resolve(ref); atom.List != nil && atom.List.ElementRelationship == schema.Associative {
+			visit(v, atom.List)
+			for _, item := range v {
+				t.walk(atom.List.ElementType, item, visit)
+			}
 		}
 	}
-	if len(object.Fields) == 0 {
-		return deduced.TypeRef, false
-	}
-	return schema.TypeRef{Inlined: schema.Atom{Map: object}}, true
 }

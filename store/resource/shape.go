@@ -3,7 +3,9 @@ package resource
 import (
 	"cmp"
 	"encoding/json"
+	"maps"
 	"reflect"
+	"slices"
 	"strings"
 )
 
@@ -43,6 +45,16 @@ func shapeOf(t reflect.Type, known map[reflect.Type]*shape) *shape {
 		delete(known, t)
 		return nil
 	}
+	return s
+}
+
+// hiddenFields returns the fields of a struct that has its own MarshalJSON, or nil.
+func hiddenFields(t reflect.Type) *shape {
+	if t = withoutPointer(t); t.Kind() != reflect.Struct || !reflect.PointerTo(t).Implements(reflect.TypeFor[json.Marshaler]()) {
+		return nil
+	}
+	s := &shape{}
+	s.addFields(t, map[reflect.Type]*shape{})
 	return s
 }
 
@@ -157,6 +169,46 @@ func (s *shape) checkSpellings(value any) error {
 		}
 	}
 	return nil
+}
+
+// settleSpellings leaves one name for each field in stored. Where there were more,
+// their order decided what the type read, so the field gets its value from seen.
+func (s *shape) settleSpellings(stored, seen any) {
+	if s == nil {
+		return
+	}
+	switch v := stored.(type) {
+	case document:
+		view, _ := seen.(document)
+		inView, spelt := s.spellings(view), map[*field]string{}
+		for _, name := range slices.Sorted(maps.Keys(v)) {
+			if f := s.field(name); f != nil && spelt[f] != "" {
+				delete(v, name)
+				v[spelt[f]] = view[inView(name)]
+			} else {
+				spelt[f] = name
+				s.inside(name).settleSpellings(v[name], view[inView(name)])
+			}
+		}
+	case []any:
+		if view, _ := seen.([]any); len(view) == len(v) {
+			for i := range v {
+				s.elem.settleSpellings(v[i], view[i])
+			}
+		}
+	}
+}
+
+// takeOwners is takeManagedFields for what the type has written, in its own spelling.
+func (s *shape) takeOwners(doc document) any {
+	outer := s.spellings(doc)("metadata")
+	metadata, _ := doc[outer].(document)
+	inner := s.inside(outer).spellings(metadata)(managedFieldsName)
+	entries, found := metadata[inner]
+	if delete(metadata, inner); found && len(metadata) == 0 || doc[outer] == nil {
+		delete(doc, outer)
+	}
+	return entries
 }
 
 func twoSpellings(a, b string) error {

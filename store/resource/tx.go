@@ -11,6 +11,7 @@ import (
 // the same Store can share. Its calls mean what the Collection's do, but their
 // writes wait for the transaction's end. An object that was written has a
 // placeholder for its Revision, which is good for the rest of the transaction.
+// A call's guards see the transaction's earlier writes too.
 type Tx[T any] struct {
 	c  *Collection[T]
 	tx *store.Tx

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"encoding/json"
 
 	"sigs.k8s.io/structured-merge-diff/v6/typed"
 )
@@ -15,6 +14,24 @@ type update struct {
 	storedOwners any
 	editedOwners any // nil unless the write sets managedFields itself
 	apiVersion   string
+}
+
+// parseStored returns the start of an update to data.
+func (c *Collection[T]) parseStored(data []byte) (u update, err error) {
+	if u.stored, err = parseDocument("stored object", data); err != nil {
+		return u, err
+	}
+	u.apiVersion = apiVersionOf(u.stored)
+	u.storedOwners = takeManagedFields(u.stored)
+	if c.shape.checkSpellings(u.stored) != nil {
+		seen, err := c.reencode(data)
+		if err != nil {
+			return u, err
+		}
+		c.shape.takeOwners(seen)
+		c.shape.settleSpellings(u.stored, seen)
+	}
+	return u, nil
 }
 
 // track returns next with the owners, and manager as the owner of what changed.
@@ -47,20 +64,19 @@ func (c *Collection[T]) replace(data []byte, value T, manager string) ([]byte, e
 	if err != nil || !bytes.Contains(data, []byte(managedFieldsName)) {
 		return encoded, err
 	}
-	stored, _ := parseDocument("stored object", data) // if it is none, it has no owners
-	u := update{stored: stored, apiVersion: apiVersionOf(stored)}
-	if u.storedOwners = takeManagedFields(stored); isZero(u.storedOwners) {
+	u, _ := c.parseStored(data) // if it is no object, it has no owners
+	if isZero(u.storedOwners) {
 		return encoded, nil
 	}
 	if u.next, err = parseDocument("new object", encoded); err != nil {
 		return nil, err
 	}
-	nextOwners := takeManagedFields(u.next)
+	nextOwners := c.shape.takeOwners(u.next)
 	if seen, err := c.reencode(data); err == nil {
-		if !equal(takeManagedFields(seen), nextOwners) {
+		if !equal(c.shape.takeOwners(seen), nextOwners) {
 			u.editedOwners = nextOwners
 		}
-		u.next = c.leastChange(stored, seen, u.next)
+		u.next = c.leastChange(u.stored, seen, u.next)
 	}
 	// The limits bound this work, and a transaction's Update has no context of its own.
 	return u.track(context.Background(), c.cfg.Schema, data, manager)
@@ -76,89 +92,4 @@ func (c *Collection[T]) reencode(data []byte) (document, error) {
 		return nil, err
 	}
 	return parseDocument("codec's output", data)
-}
-
-// leastChange returns an object that the type reads as it does next, and that
-// differs from stored only where next differs from seen, the type's view of stored.
-//
-// A type invents zero fields, omits others, and has its own way to write a
-// quantity or a time. Storing next would count all that as the writer's doing.
-func (c *Collection[T]) leastChange(stored, seen, next document) document {
-	least := reconcile(c.shape, stored, seen, next).(document)
-	if data, err := formatDocument(least); err == nil {
-		if back, err := c.reencode(data); err == nil && equal(back, next) {
-			return least
-		}
-	}
-	return next // the type is not read field by field
-}
-
-func reconcile(s *shape, stored, seen, next any) any {
-	switch next := next.(type) {
-	case document:
-		storedObject, wasObject := stored.(document)
-		if seenObject, ok := seen.(document); ok && (wasObject || !equal(seen, next)) {
-			return reconcileObject(s, storedObject, seenObject, next)
-		}
-	case []any:
-		storedList, _ := stored.([]any)
-		if seenList, _ := seen.([]any); len(seenList) > 0 && len(seenList) == len(storedList) {
-			return reconcileList(s.inside(""), storedList, seenList, next)
-		}
-	}
-	if equal(seen, next) {
-		return stored
-	}
-	return next
-}
-
-func reconcileObject(s *shape, stored, seen, next document) document {
-	result, spelling, declared := document{}, s.spellings(stored), map[string]bool{}
-	for name := range seen {
-		declared[spelling(name)] = true
-	}
-	for name, value := range stored {
-		if !declared[name] && isZero(value) {
-			result[name] = value // the type omits it. Any other field that it lacks is lost
-		}
-	}
-	for name, value := range next {
-		spelt := spelling(name)
-		was, wasStored := stored[spelt]
-		switch saw, wasSeen := seen[name]; {
-		case !wasSeen:
-			result[spelt] = value
-		case wasStored || !equal(saw, value):
-			result[spelt] = reconcile(s.inside(name), was, saw, value)
-		}
-	}
-	return result
-}
-
-// reconcileList pairs each item with the one that it equals, or else by position.
-func reconcileList(s *shape, stored, seen, next []any) []any {
-	text := func(item any) string {
-		data, _ := json.Marshal(item) // it was JSON a moment ago
-		return string(data)
-	}
-	var positions map[string]int // made when first needed
-	result := make([]any, len(next))
-	for i, item := range next {
-		partner := i
-		if i >= len(seen) || !equal(seen[i], item) {
-			if positions == nil {
-				positions = map[string]int{}
-				for j := range seen {
-					positions[text(seen[j])] = j
-				}
-			}
-			if j, found := positions[text(item)]; found {
-				partner = j
-			}
-		}
-		if result[i] = item; partner < len(seen) {
-			result[i] = reconcile(s, stored[partner], seen[partner], item)
-		}
-	}
-	return result
 }
