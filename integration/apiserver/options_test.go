@@ -40,11 +40,11 @@ func TestWhatAnOwnStoreWouldBypassIsRefused(t *testing.T) {
 	etcd, elsewhere := etcdOptions(c), etcdOptions(c)
 	etcd.StorageConfig.Transport.ServerList, elsewhere.StorageConfig.Transport.ServerList = nil, []string{"127.0.0.1:1"}
 	for setting, o := range map[string]Options{
-		"--etcd-servers":            {Etcd: elsewhere, Store: s},
-		"ShareRevisions":            {Etcd: etcd, Store: s, ShareRevisions: true},
-		"StorageFactory":            {Etcd: etcd, Store: s, StorageFactory: &options.SimpleStorageFactory{StorageConfig: elsewhere.StorageConfig}},
-		"WithSharedRevisions":       {Etcd: etcdOptions(c), ShareRevisions: true, StoreOptions: []store.Option{store.WithSharedRevisions()}},
-		"Options.Etcd must not be ": {},
+		"--etcd-servers":           {Etcd: elsewhere, Store: s},
+		"ShareRevisions":           {Etcd: etcd, Store: s, ShareRevisions: true},
+		"StorageFactory":           {Etcd: etcd, Store: s, StorageFactory: &options.SimpleStorageFactory{StorageConfig: elsewhere.StorageConfig}},
+		"WithSharedRevisions":      {Etcd: etcdOptions(c), ShareRevisions: true, StoreOptions: []store.Option{store.WithSharedRevisions()}},
+		"Options.Etcd must not be": {},
 	} {
 		_, err := o.Open(t.Context())
 		require.ErrorContains(t, err, setting)
