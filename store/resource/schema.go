@@ -86,7 +86,7 @@ func (t objectType) walk(ref schema.TypeRef, value any, visit func(value any, li
 		if atom, _ := t.Schema.Resolve(ref); atom.Map != nil && atom.Map.ElementRelationship != schema.Atomic {
 			visit(v, nil)
 			for name, member := range v {
-				field, declared := atom.Map.FindField(name)
+				field, declared := atom.FindField(name)
 				if !declared {
 					field.Type = atom.Map.ElementType
 				}
