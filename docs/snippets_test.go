@@ -146,7 +146,7 @@ var _ = func(ctx context.Context, s *store.Store, hostname string) error {
 	if _, err := s.OptimisticPut(ctx, "/nodes/"+hostname, nil, 0, store.PutOptions{LeaseID: session.ID()}); err != nil {
 		return err
 	}
-	<-session.Context().Done() // its cause is as for a Hold
+	<-session.Context().Done() // context.Cause says why it ended
 	return nil
 }
 

@@ -16,8 +16,8 @@ import (
 // must go when their process does. It is safe for concurrent use.
 type Session struct{ keeper *keeper }
 
-// NewSession grants a lease on conn and keeps it alive. Most programs call
-// Store.NewSession, which documents ctx and ttl.
+// NewSession grants a lease on conn and keeps it alive. conn is as for NewRegistry.
+// Most programs call Store.NewSession, which documents ctx and ttl.
 func NewSession(ctx context.Context, conn grpc.ClientConnInterface, ttl time.Duration, cfg Config) (*Session, error) {
 	s := newServices(conn, cfg)
 	var grant rpc.Grant

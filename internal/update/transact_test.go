@@ -57,7 +57,12 @@ func (sc copying) simulate(t *testing.T, run *model.Run, cfg txn.Config) bool {
 	}, TransactOptions{})
 
 	var wrong string
-	for _, applied := range run.End() {
+	futures := run.End()
+	for i, applied := range futures {
+		var from int64 // its revision when the transaction was applied
+		if afterItsDelete := i == 1 && len(futures[2]) == 0 && sc.rivalKey == "from"; len(applied) > 0 && !afterItsDelete {
+			from = run.At(applied[0], "from").GetModRevision()
+		}
 		switch {
 		case len(applied) > 1:
 			wrong = "it was applied twice"
@@ -65,7 +70,7 @@ func (sc copying) simulate(t *testing.T, run *model.Run, cfg txn.Config) bool {
 			wrong = "it was not applied at that revision"
 		case err != nil && !errors.Is(err, fault.ErrOutcomeUnknown) && len(applied) > 0:
 			wrong = "it was applied"
-		case len(applied) == 1 && run.At(applied[0], "from").GetModRevision() != copied:
+		case len(applied) == 1 && from != copied:
 			wrong = "what its last run read had changed"
 		}
 	}
