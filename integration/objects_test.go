@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math/big"
 	"runtime"
 	"slices"
 	"strings"
@@ -65,15 +66,48 @@ func TestAFieldThatIsStoredTwiceKeepsTheValueThatWasRead(t *testing.T) {
 	}
 }
 
+// defaulted has the usual pair of methods, which add to what encoding/json does.
+type defaulted struct {
+	Image  string   `json:",omitempty"`
+	Amount *big.Int `json:",omitempty"`
+}
+
+type plainDefaulted defaulted
+
+func (d defaulted) MarshalJSON() ([]byte, error) {
+	return json.Marshal(struct {
+		plainDefaulted
+		Type string
+	}{plainDefaulted(d), "job"})
+}
+
+func (d *defaulted) UnmarshalJSON(data []byte) error {
+	return json.Unmarshal(data, (*plainDefaulted)(d))
+}
+
+func TestATypeWithItsOwnJSONMethodsIsPatchedAsAnyOther(t *testing.T) {
+	_, s := start(t)
+	things := collection[defaulted](t, s, "things")
+	set(t, s, thingKey, `{"Image":"v1","Amount":1000000000000000000000}`)
+	for _, step := range [][2]string{
+		{`{"image":"v2"}`, "v2"}, {`{"Image":"v3","amount":null}`, "v3"}, {`{"image":""}`, ""}, {`{"undeclared":1,"amount":null}`, ""},
+	} {
+		got, err := things.MergePatch(t.Context(), web, []byte(step[0]), plainly)
+		require.NoError(t, err)
+		assert.Equal(t, step[1], got.Value.Image)
+	}
+}
+
 func TestAnUntaggedMetadataFieldLivesBesideTheOwners(t *testing.T) {
-	type untagged struct{ Metadata map[string]json.RawMessage }
+	type untagged struct{ Metadata json.RawMessage }
 	_, s := start(t)
 	things := collection[untagged](t, s, "things")
 	set(t, s, thingKey, `{"Metadata":{"a":1}}`)
 	require.NoError(t, second(applyAs(t, things, "ci", `{"other":1}`)))
 	object, err := things.MergePatch(t.Context(), web, []byte(`{"metadata":{"a":2}}`), plainly)
 	require.NoError(t, err)
-	object.Value.Metadata["b"] = []byte("3")
+	assert.JSONEq(t, `{"a":2}`, string(object.Value.Metadata))
+	object.Value.Metadata = []byte(`{"a":2,"b":3}`)
 	require.NoError(t, second(things.Update(t.Context(), object, plainly)))
 	assert.Contains(t, string(get(t, s, thingKey).Value), `"Metadata":{"a":2,"b":3}`)
 }

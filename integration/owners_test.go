@@ -162,6 +162,9 @@ func TestAPatchSeesTheStoredMetadataAndCanClearItsOwners(t *testing.T) {
 	got, err := raw.JSONPatch(t.Context(), web, []byte(`[{"op":"remove","path":"/metadata/managedFields"}]`), plainly)
 	require.NoError(t, err)
 	assert.NotContains(t, string(got.Value), "managedFields")
+	set(t, s, thingKey, `{"apiVersion":"v1","kind":"Thing","metadata":{"resourceVersion":"1"}}`)
+	stale := `[{"op":"replace","path":"/metadata","value":{"resourceVersion":"1","labels":{}}}]`
+	require.ErrorIs(t, second(raw.JSONPatch(t.Context(), web, []byte(stale), plainly)), resource.ErrConflict)
 	set(t, s, thingKey, fromKubernetes)
 	got, err = raw.MergePatch(t.Context(), web, []byte(`{"metadata":{"managedFields":null}}`), plainly)
 	require.NoError(t, err)

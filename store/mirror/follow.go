@@ -140,8 +140,6 @@ func (m *Mirror) keepInTouch() {
 		revision, err := m.readRevision(ctx)
 		if err == nil {
 			_, err = m.await(ctx, revision, true)
-		} else if m.proxied.Load() {
-			(*m.endWatch.Load())(err)
 		}
 		cancel()
 		if err != nil {
@@ -151,6 +149,20 @@ func (m *Mirror) keepInTouch() {
 		}
 		if errors.Is(err, store.ErrClosed) || !pause(m.ctx, touchInterval) {
 			return
+		}
+	}
+}
+
+// noticeOutages ends a watch that runs through grpc-proxy when etcd does not answer,
+// so that the copy is verified. keepInTouch cannot: it may be waiting for the copy.
+func (m *Mirror) noticeOutages() {
+	for pause(m.ctx, touchInterval) {
+		if m.proxied.Load() {
+			ctx, cancel := context.WithTimeout(m.ctx, touchTimeout-touchInterval)
+			if _, err := m.readRevision(ctx); err != nil {
+				(*m.endWatch.Load())(err)
+			}
+			cancel()
 		}
 	}
 }

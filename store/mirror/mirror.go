@@ -79,6 +79,7 @@ func Open(ctx context.Context, s *store.Store, prefix string, opts Options) (*Mi
 	}
 	m.workers.Go(m.follow)
 	m.workers.Go(m.keepInTouch)
+	m.workers.Go(m.noticeOutages)
 	if m.saver != nil {
 		m.workers.Go(func() { m.saver.run(m.ctx) })
 	}

@@ -66,14 +66,14 @@ func (c *Collection[T]) apply(ctx context.Context, ref Ref, old *record, wanted 
 	if err != nil {
 		return nil, invalid("the stored object has damaged managedFields: %w", err)
 	}
+	if err := c.shape.respell(wanted, u.stored); err != nil {
+		return nil, err
+	}
 	if apiVersion != "" {
 		if err := c.takeResourceVersion(wanted, old); err != nil {
 			return nil, err
 		}
 		dropEmptyIdentity(wanted)
-	}
-	if err := c.shape.respell(wanted, u.stored); err != nil {
-		return nil, err
 	}
 	after, err := before.apply(ctx, c.cfg.Schema, wanted, opts.Manager, opts.Force)
 	if err == nil {

@@ -21,14 +21,15 @@ func (c *Collection[T]) encode(value T) ([]byte, error) {
 	return data, nil
 }
 
-// decode hides the owners from a type whose metadata has no room for them.
+// decode hides the owners from a type whose metadata has no room for them, or whose
+// own "Metadata" they would replace.
 func (c *Collection[T]) decode(data []byte) (T, error) {
 	value, err := c.cfg.Codec.Decode(data)
-	if err == nil || !bytes.Contains(data, []byte(managedFieldsName)) {
+	if err == nil && !c.shape.spellsOtherwise("metadata") || !bytes.Contains(data, []byte(managedFieldsName)) {
 		return value, err
 	}
 	doc, _ := parseDocument("object", data) // if it is none, err says more
-	if takeManagedFields(doc) == nil {
+	if takeManagedFields(doc) == nil || err == nil && c.shape.spellings(doc)("metadata") == "metadata" {
 		return value, err
 	}
 	if data, err = formatDocument(doc); err != nil {

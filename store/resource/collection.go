@@ -60,7 +60,6 @@ type Collection[T any] struct {
 	cfg    Config[T]
 	prefix string // ends in a slash
 	shape  *shape // of T
-	hidden *shape // the fields of T, if it has its own MarshalJSON
 }
 
 // New returns the Collection that cfg describes. It makes no request.
@@ -87,8 +86,7 @@ func New[T any](s *store.Store, cfg Config[T]) (*Collection[T], error) {
 		cfg.Codec = jsonCodec[T]{}
 	}
 	prefix := strings.TrimSuffix(cfg.Root, "/") + "/" + cfg.Resource + "/"
-	t := reflect.TypeFor[T]()
-	return &Collection[T]{store: s, cfg: cfg, prefix: prefix, shape: shapeOf(t, map[reflect.Type]*shape{}), hidden: hiddenFields(t)}, nil
+	return &Collection[T]{store: s, cfg: cfg, prefix: prefix, shape: shapeOf(reflect.TypeFor[T](), map[reflect.Type]*shape{})}, nil
 }
 
 func checkSegment(what, segment string) error {

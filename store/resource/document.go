@@ -53,8 +53,11 @@ func fromJSONNumber(leaf any) any {
 		return n
 	}
 	// A float64 is written with the fewest digits that tell it from the next.
-	const exactIntegers = 1 << 53
+	// From 1e21 it gets an exponent, which an integer type could not read back.
+	const exactIntegers, leastWithExponent = 1 << 53, 1e21
 	switch f, err := number.Float64(); {
+	case math.Abs(f) >= leastWithExponent && !strings.ContainsAny(string(number), ".eE"):
+		return exactNumber + string(number)
 	case err != nil || digitsOf(string(number)) != digitsOf(strconv.FormatFloat(f, 'e', -1, 64)):
 		return exactNumber + string(number)
 	case f == math.Trunc(f) && math.Abs(f) < exactIntegers:

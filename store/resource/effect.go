@@ -1,9 +1,11 @@
 package resource
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"maps"
+	"reflect"
 	"strings"
 )
 
@@ -12,47 +14,45 @@ import (
 // clear, and change nothing that the type can see. This file refuses that.
 
 // views returns doc as the codec would store it again, and as encoding/json would.
-// Both are nil if what is stored is plain JSON, and plain is if there is no such view.
+// They are nil if the two agree, for the codec is then as good as JSON.
 func (c *Collection[T]) views(doc document) (again, plain document, err error) {
-	if _, isJSON := c.cfg.Codec.(jsonCodec[T]); isJSON && c.hidden == nil {
+	if _, isJSON := c.cfg.Codec.(jsonCodec[T]); isJSON {
 		return nil, nil, nil
 	}
-	if !nestsWithin(doc, maxPointerDepth) {
-		return nil, nil, tooDeep("result")
-	}
-	data, err := formatDocument(doc)
+	value, again, err := c.readBack(doc)
 	if err != nil {
 		return nil, nil, err
 	}
-	if again, err = c.reencode(data); err != nil {
-		return nil, nil, err
-	}
-	value, _ := c.decode(data)    // it has just been decoded
-	data, _ = json.Marshal(value) // a type that JSON cannot hold has no such view
-	if plain, _ = parseDocument("value", data); !equal(again, plain) {
-		return again, plain, nil
-	}
-	// A MarshalJSON that writes none of its struct's fields is a codec of its own.
-	for name := range again {
-		if c.hidden.field(name) != nil {
-			return nil, nil, nil
-		}
-	}
-	if c.hidden == nil {
+	data, _ := json.Marshal(value) // a type that JSON cannot hold has no such view
+	if plain, _ = parseDocument("value", data); equal(again, plain) {
 		return nil, nil, nil
 	}
-	return again, nil, nil
+	return again, plain, nil
+}
+
+// readBack returns the value of doc, and what the codec would store for that.
+func (c *Collection[T]) readBack(doc document) (value T, again document, err error) {
+	if !nestsWithin(doc, maxPointerDepth) {
+		return value, nil, tooDeep("result")
+	}
+	data, err := formatDocument(doc)
+	if err != nil {
+		return value, nil, err
+	}
+	again, err = c.reencode(data)
+	value, _ = c.decode(data) // reencode has said what is wrong
+	return value, again, err
 }
 
 // checkCodecKeeps refuses a change that the codec would not store as it is.
 func (c *Collection[T]) checkCodecKeeps(before, after document) error {
 	again, plain, err := c.views(after)
 	if again == nil {
-		return err
+		return cmp.Or(err, c.checkMarshalerKeeps(before, after, after))
 	}
 	path, lost := lostChange(before, after, again)
 	if !lost {
-		path, lost = ignoredZero(c.shape, before, after, again, plain)
+		path, lost = ignoredZero(c.shape, before, after, plain)
 	}
 	if lost {
 		return notAField(path)
@@ -64,15 +64,54 @@ func (c *Collection[T]) checkCodecKeeps(before, after document) error {
 func (c *Collection[T]) checkRemovals(target, merged, changes document) error {
 	again, plain, err := c.views(merged)
 	if again == nil {
-		return err
+		return cmp.Or(err, c.checkMarshalerKeeps(target, merged, changes))
 	}
-	if plain == nil { // then only what was stored can be removed
-		again = target
-	}
-	if path, kept := ignoredZero(c.shape, nil, changes, again, plain); kept {
+	if path, kept := ignoredZero(c.shape, target, changes, plain); kept {
 		return notAField(path)
 	}
 	return nil
+}
+
+// checkMarshalerKeeps refuses a change to a field that the type has, and that its
+// own MarshalJSON does not write. Any other name is an undeclared field, and survives.
+func (c *Collection[T]) checkMarshalerKeeps(before, after, changes document) error {
+	if t := withoutPointer(reflect.TypeFor[T]()); t.Kind() != reflect.Struct || !reflect.PointerTo(t).Implements(reflect.TypeFor[json.Marshaler]()) {
+		return nil
+	}
+	value, again, err := c.readBack(after)
+	if err != nil {
+		return err
+	}
+	unwritten := fieldsByName(reflect.ValueOf(value))
+	for name := range again {
+		delete(unwritten, fold(name))
+	}
+	for name, change := range changes {
+		was, existed := before[name]
+		if field, found := unwritten[fold(name)]; found && (!existed || !equal(was, change)) && (!isZero(change) || !field.IsZero()) {
+			return notAField(name)
+		}
+	}
+	return nil
+}
+
+// fieldsByName returns the fields of a struct and of the structs directly in it, by
+// their folded JSON names. The outermost of a name wins.
+func fieldsByName(v reflect.Value) map[string]reflect.Value {
+	fields := map[string]reflect.Value{}
+	for queue := []reflect.Value{reflect.Indirect(v)}; len(queue) > 0; queue = queue[1:] {
+		if queue[0].Kind() != reflect.Struct {
+			continue
+		}
+		for f, value := range queue[0].Fields() {
+			name, _, _ := strings.Cut(f.Tag.Get("json"), ",")
+			if name = fold(cmp.Or(strings.Trim(name, "-"), f.Name)); !fields[name].IsValid() {
+				fields[name] = value
+			}
+			queue = append(queue, value)
+		}
+	}
+	return fields
 }
 
 func notAField(path string) error {
@@ -109,28 +148,23 @@ func lostChange(before, after, again any) (path string, lost bool) {
 	return "", !equal(after, again) && (!isZero(after) || !isZero(again))
 }
 
-// ignoredZero returns where after has a new zero or null that the value does not
-// follow. A codec may omit a zero, so only plain can tell; without it, again must have it.
-func ignoredZero(s *shape, before, after, again, plain document) (path string, ignored bool) {
+// ignoredZero returns where after has a new zero or null, and the value has something
+// else. A codec may omit a zero, so only the plain view can tell.
+func ignoredZero(s *shape, before, after, plain document) (path string, ignored bool) {
 	spelling := s.spellings(plain)
 	for name, value := range after {
 		was, existed := before[name]
+		seen := plain[spelling(name)]
 		if existed && equal(was, value) {
 			continue
 		}
 		inner, isObject := value.(document)
-		kept, isKept := again[name]
-		seen := plain[spelling(name)]
-		if !isObject && isZero(value) && (!isZero(seen) || plain == nil && !isKept) {
+		if !isObject && isZero(value) && !isZero(seen) {
 			return "." + name, true
 		}
 		innerBefore, _ := was.(document)
-		innerAgain, _ := kept.(document)
 		innerPlain, _ := seen.(document)
-		if innerPlain == nil && plain != nil {
-			continue
-		}
-		if path, ignored := ignoredZero(s.inside(name), innerBefore, inner, innerAgain, innerPlain); ignored {
+		if path, ignored := ignoredZero(s.inside(name), innerBefore, inner, innerPlain); ignored {
 			return "." + name + path, true
 		}
 	}

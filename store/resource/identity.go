@@ -50,7 +50,8 @@ func checkIdentity(ref Ref, before, after document) error {
 	if !isZero(was["uid"]) && !equal(was["uid"], is["uid"]) {
 		return invalid("metadata.uid cannot be changed")
 	}
-	if !isZero(before["kind"]) && !equal(before["kind"], after["kind"]) || !isZero(before["apiVersion"]) && isZero(after["apiVersion"]) {
+	version, _ := after["apiVersion"].(string)
+	if !isZero(before["kind"]) && !equal(before["kind"], after["kind"]) || !isZero(before["apiVersion"]) && version == "" {
 		return invalid("kind cannot be changed, nor apiVersion removed")
 	}
 	return nil

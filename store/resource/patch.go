@@ -16,8 +16,7 @@ func (c *Collection[T]) MergePatch(ctx context.Context, ref Ref, patch []byte, o
 		return Object[T]{}, c.annotate("patch", ref, err)
 	}
 	names := func(field string) bool {
-		_, named := metadataOf(parsed)[field]
-		return named
+		return hasMetadata(parsed, field)
 	}
 	return c.patch(ctx, ref, opts, parsedPatch{names, func(target document) (document, error) {
 		changes := cloneDocument(parsed)
@@ -55,11 +54,27 @@ func (c *Collection[T]) JSONPatch(ctx context.Context, ref Ref, patch []byte, op
 		return Object[T]{}, c.annotate("patch", ref, err)
 	}
 	names := func(field string) bool {
-		return slices.ContainsFunc(operations, func(o operation) bool { return o.path.isIn("metadata", field) || o.from.isIn("metadata", field) })
+		return slices.ContainsFunc(operations, func(o operation) bool { return o.names(field) })
 	}
 	return c.patch(ctx, ref, opts, parsedPatch{names, func(target document) (document, error) {
 		return applyJSONPatch(ctx, target, c.shape, operations)
 	}})
+}
+
+// hasMetadata reports whether doc's metadata has field, in any spelling.
+func hasMetadata(doc document, field string) bool {
+	return slices.ContainsFunc(slices.Collect(maps.Keys(metadataOf(doc))), func(name string) bool { return fold(name) == fold(field) })
+}
+
+// names reports whether o points at a field of the metadata, or writes it along with more.
+func (o operation) names(field string) bool {
+	written, _ := o.value.(document)
+	if slices.Equal(o.path, pointer{"metadata"}) {
+		written = document{"metadata": o.value}
+	} else if len(o.path) > 0 {
+		written = nil
+	}
+	return o.path.isIn("metadata", field) || o.from.isIn("metadata", field) || o.op != "test" && hasMetadata(written, field)
 }
 
 // parsedPatch is a patch of either kind.

@@ -2,7 +2,6 @@ package resource
 
 import (
 	"cmp"
-	"encoding/json"
 	"maps"
 	"reflect"
 	"slices"
@@ -12,6 +11,7 @@ import (
 // shape says which names encoding/json reads as the same field of a Go type. It
 // ignores case, so "image" and "Image" may be one field, and an object that has
 // both reads as whichever comes last. A nil *shape knows of no such names.
+// A type with its own UnmarshalJSON is taken to do the same, as most of them do.
 type shape struct {
 	exact, folded map[string]*field // of a struct
 	elem          *shape            // of a map, a slice or an array
@@ -31,7 +31,7 @@ func withoutPointer(t reflect.Type) reflect.Type {
 
 func shapeOf(t reflect.Type, known map[reflect.Type]*shape) *shape {
 	t = withoutPointer(t)
-	if s := known[t]; s != nil || reflect.PointerTo(t).Implements(reflect.TypeFor[json.Unmarshaler]()) {
+	if s := known[t]; s != nil {
 		return s
 	}
 	s := &shape{}
@@ -45,16 +45,6 @@ func shapeOf(t reflect.Type, known map[reflect.Type]*shape) *shape {
 		delete(known, t)
 		return nil
 	}
-	return s
-}
-
-// hiddenFields returns the fields of a struct that has its own MarshalJSON, or nil.
-func hiddenFields(t reflect.Type) *shape {
-	if t = withoutPointer(t); t.Kind() != reflect.Struct || !reflect.PointerTo(t).Implements(reflect.TypeFor[json.Marshaler]()) {
-		return nil
-	}
-	s := &shape{}
-	s.addFields(t, map[reflect.Type]*shape{})
 	return s
 }
 
@@ -86,6 +76,12 @@ func (s *shape) field(name string) *field {
 		return f
 	}
 	return s.folded[fold(name)]
+}
+
+// spellsOtherwise reports whether the type has the field that name stands for, and
+// writes it under another name.
+func (s *shape) spellsOtherwise(name string) bool {
+	return s.field(name) != nil && s.exact[name] == nil
 }
 
 // inside returns the shape of a member, or of any item of a list.
