@@ -51,7 +51,9 @@ func grpcProxy(t *testing.T, endpoint string, log *zap.Logger) string {
 	t.Cleanup(func() {
 		server.Stop()
 		_ = backend.ActiveConnection().Close()
-		go func() { _ = backend.Close() }() // see TestMain
+		// Close can hang on a watch (see TestMain), before it comes to the leases.
+		_ = backend.Lease.Close()
+		go func() { _ = backend.Close() }()
 		<-watchesDone
 		<-leasesDone
 	})
