@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"go.etcd.io/etcd/client/v3/kubernetes"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apiserver/pkg/features"
 	"k8s.io/apiserver/pkg/storage"
@@ -30,10 +31,15 @@ import (
 
 // Backend is what the resources on one etcd cluster share: a Store and a compactor.
 type Backend struct {
-	store         *store.Store
-	groups        *prefixGroups   // nil unless revisions are shared
-	compactor     etcd3.Compactor // may be nil
-	stopCompactor func()
+	store  *store.Store
+	groups *prefixGroups // nil unless revisions are shared
+
+	// Both are nil if the compaction interval is 0.
+	compactorClient *kubernetes.Client
+	compactor       interface {
+		etcd3.Compactor
+		Stop()
+	}
 }
 
 // NewBackend starts Kubernetes' compactor on s, unless the interval is 0.
@@ -53,19 +59,16 @@ func (b *Backend) startCompactor(interval time.Duration) error {
 	if err != nil {
 		return err
 	}
-	compactor := etcd3.NewCompactor(client.Client, interval, clock.RealClock{}, nil)
-	b.compactor = compactor
-	b.stopCompactor = func() {
-		compactor.Stop()
-		_ = client.Close() // fails only if already closed
-	}
+	b.compactorClient = client
+	b.compactor = etcd3.NewCompactor(client.Client, interval, clock.RealClock{}, nil)
 	return nil
 }
 
 // Close stops the compactor. It leaves the Store open.
 func (b *Backend) Close() {
-	if b.stopCompactor != nil {
-		b.stopCompactor()
+	if b.compactor != nil {
+		b.compactor.Stop()
+		_ = b.compactorClient.Close() // fails only if already closed
 	}
 }
 
