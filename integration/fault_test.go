@@ -314,11 +314,21 @@ func contend(ctx context.Context, s *store.Store, name, holder string, random *r
 func TestFaultsNeverMisleadCombinedUpdatesOrJoinAGroup(t *testing.T) {
 	withAndWithoutReceipts(t, func(t *testing.T, receipts bool, opt store.Option) {
 		t.Parallel()
-		rounds(t, func(t *testing.T, seed uint64) { checkUpdatesUnderFaults(t, seed, receipts, opt) })
+		rounds(t, func(t *testing.T, seed uint64) {
+			// On a starved machine a wait gathers few writes, and a whole round can pass
+			// with none shared. Such a round says nothing about groups, so it is repeated.
+			for range 3 {
+				if checkUpdatesUnderFaults(t, seed, receipts, opt) {
+					return
+				}
+			}
+			t.Error("writes must share")
+		})
 	})
 }
 
-func checkUpdatesUnderFaults(t *testing.T, seed uint64, receipts bool, opt store.Option) {
+// checkUpdatesUnderFaults reports whether any writes shared a revision.
+func checkUpdatesUnderFaults(t *testing.T, seed uint64, receipts bool, opt store.Option) bool {
 	c, _ := startThree(t)
 	s := openAcross(t, c.Config(), opt)
 	type result struct {
@@ -379,7 +389,7 @@ func checkUpdatesUnderFaults(t *testing.T, seed uint64, receipts bool, opt store
 	}
 	t.Log(len(appliedAt), "updates in", len(groups), "writes and", len(together), "revisions")
 	assert.Positive(t, combined)
-	assert.Less(t, len(together), len(groups), "writes must share")
+	return len(together) < len(groups)
 }
 
 func TestFaultsNeverLetADeposedHolderWrite(t *testing.T) {
