@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -49,35 +50,39 @@ func TestUsersClusterIsLeftAsItWas(t *testing.T) {
 	bystander, err := s.OptimisticPut(t.Context(), "/modrev-bench/bystander", nil, 0, store.PutOptions{})
 	require.NoError(t, err)
 	ca, cert, key := c.TLSFiles()
-	bench := func(ctx context.Context, scenarios string) error {
+	bench := func(ctx context.Context, rounds, scenarios string) error {
 		return run(ctx, []string{
 			"-endpoints", cfg.Endpoints[0], "-cacert", ca, "-cert", cert, "-key", key, "-user", cfg.Username + ":" + cfg.Password,
-			"-out", t.TempDir(), "-rounds=1", "-round-time=1ms", "-run", scenarios,
+			"-out", t.TempDir(), "-rounds", rounds, "-round-time=1ms", "-run", scenarios,
 		}, io.Discard, io.Discard)
 	}
-	// meddle waits for the first key that a run creates, and then acts.
-	meddle := func(act func(*mvccpb.KeyValue)) {
-		changes := s.Watch(t.Context(), "/modrev-bench/", store.WatchOptions{})
-		go func() {
-			for c, err := range changes {
-				if err == nil && len(c.Events) > 0 {
-					act(c.Events[0].Kv)
-					return
+	// meddled acts on a run's keys again and again until the run ends. A round
+	// can be over before an act reaches it, so the run has many.
+	meddled := func(ctx context.Context, act func(*mvccpb.KeyValue)) error {
+		var meddler sync.WaitGroup
+		defer meddler.Wait()
+		ctx, stop := context.WithCancel(ctx)
+		defer stop()
+		meddler.Go(func() {
+			for ctx.Err() == nil {
+				first, err := s.List(ctx, "/modrev-bench/", store.ListOptions{Limit: 1})
+				if err == nil && first.Kvs[0].ModRevision != bystander.Revision {
+					act(first.Kvs[0])
 				}
 			}
-		}()
+		})
+		return bench(ctx, "100", "^create")
 	}
 
-	require.NoError(t, bench(t.Context(), "^(mix|ttl-create|(receipts-)?update/callers=1/)"))
+	require.NoError(t, bench(t.Context(), "1", "^(mix|ttl-create|(receipts-)?update/callers=1/)"))
 
 	interrupted, interrupt := context.WithCancel(t.Context())
-	meddle(func(*mvccpb.KeyValue) { interrupt() })
-	require.ErrorContains(t, bench(interrupted, "^create"), "canceled")
+	defer interrupt()
+	require.ErrorContains(t, meddled(interrupted, func(*mvccpb.KeyValue) { interrupt() }), "canceled")
 
-	meddle(func(kv *mvccpb.KeyValue) {
+	require.ErrorContains(t, meddled(t.Context(), func(kv *mvccpb.KeyValue) {
 		_, _ = s.OptimisticDelete(t.Context(), string(kv.Key), kv.ModRevision, store.DeleteOptions{})
-	})
-	require.ErrorContains(t, bench(t.Context(), "^create"), "wrong answer")
+	}), "wrong answer")
 
 	left, err := s.List(t.Context(), "", store.ListOptions{})
 	require.NoError(t, err)

@@ -175,7 +175,7 @@ func (b *Bench) Close(clean bool) (err error) {
 
 // clean goes through modrev, since a run is likely to be interrupted because
 // the peer hangs on a sick member. It repeats until it finds nothing, since
-// writes that were cancelled may still be on their way.
+// writes that got no answer may still be on their way.
 func (b *Bench) clean() error {
 	client, err := b.modrev.Kubernetes()
 	if err != nil {

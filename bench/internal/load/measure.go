@@ -73,11 +73,11 @@ func measure(ctx context.Context, callers, ops int, w work) (Sample, error) {
 	for caller := range callers {
 		running.Go(func() {
 			// A context of its own, so that callers do not contend on one lock.
-			ctx, cancel := context.WithCancel(ctx)
+			calls, cancel := withGrace(ctx)
 			defer cancel()
-			for i := int(next.Add(1) - 1); i < ops && failure.Load() == nil; i = int(next.Add(1) - 1) {
+			for i := int(next.Add(1) - 1); i < ops && failure.Load() == nil && ctx.Err() == nil; i = int(next.Add(1) - 1) {
 				began := time.Now()
-				if err := w.do(ctx, caller, i); err != nil {
+				if err := w.do(calls, caller, i); err != nil {
 					first := err
 					failure.CompareAndSwap(nil, &first)
 				}
@@ -86,6 +86,9 @@ func measure(ctx context.Context, callers, ops int, w work) (Sample, error) {
 		})
 	}
 	running.Wait()
+	if err := ctx.Err(); err != nil {
+		failure.Store(&err)
+	}
 	if w.finish != nil && failure.Load() == nil {
 		if err := w.finish(); err != nil {
 			failure.Store(&err)

@@ -88,12 +88,17 @@ func (r round) keys(n int) []string {
 // store creates n keys with etcd's client, and returns their revisions.
 func (b *Bench) store(ctx context.Context, n int, key func(int) string) ([]int64, error) {
 	revisions, text := make([]int64, 0, n), string(b.value)
+	calls, cancel := withGrace(ctx)
+	defer cancel()
 	for len(revisions) < n {
+		if err := ctx.Err(); err != nil {
+			return nil, err
+		}
 		var puts []clientv3.Op
 		for i := len(revisions); i < n && len(puts) < min(100, (1<<20)/len(text)); i++ {
 			puts = append(puts, clientv3.OpPut(key(i), text))
 		}
-		reply, err := b.peer.Txn(ctx).Then(puts...).Commit()
+		reply, err := b.peer.Txn(calls).Then(puts...).Commit()
 		if err != nil {
 			return nil, err
 		}
