@@ -13,6 +13,7 @@ import (
 	"strconv"
 	"sync"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
@@ -28,6 +29,7 @@ type embedded struct {
 	etcd *embed.Etcd
 	// Each handler holds a read lock: etcd must not be stopped under one.
 	handlers sync.RWMutex
+	stopped  bool // guarded by handlers
 }
 
 // flagParser is made once, because defining etcd's flags writes to globals
@@ -92,14 +94,14 @@ func startEmbedded(m *Member) (server, error) {
 	e := &embedded{}
 	cfg.GRPCAdditionalServerOptions = []grpc.ServerOption{
 		grpc.ChainUnaryInterceptor(func(ctx context.Context, request any, _ *grpc.UnaryServerInfo, next grpc.UnaryHandler) (reply any, err error) {
-			err = e.handle(ctx, func() error {
+			err = e.handle(func() error {
 				reply, err = next(ctx, request)
 				return err
 			})
 			return reply, err
 		}),
 		grpc.ChainStreamInterceptor(func(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, next grpc.StreamHandler) error {
-			return e.handle(stream.Context(), func() error { return next(service, stream) })
+			return e.handle(func() error { return next(service, stream) })
 		}),
 	}
 	e.etcd, err = embed.StartEtcd(cfg)
@@ -109,11 +111,12 @@ func startEmbedded(m *Member) (server, error) {
 	return e, nil
 }
 
-func (e *embedded) handle(ctx context.Context, handler func() error) error {
+// handle runs handler unless etcd has stopped: it would panic on the closed backend.
+func (e *embedded) handle(handler func() error) error {
 	e.handlers.RLock()
 	defer e.handlers.RUnlock()
-	if err := ctx.Err(); err != nil {
-		return err
+	if e.stopped {
+		return rpctypes.ErrGRPCStopped
 	}
 	return handler()
 }
@@ -130,6 +133,7 @@ func (e *embedded) failure() error {
 // kill needs the member's connections to be closed, which ends its handlers.
 func (e *embedded) kill() {
 	e.handlers.Lock()
+	e.stopped = true
 	e.etcd.Server.HardStop()
 	e.handlers.Unlock()
 	e.etcd.Close()
