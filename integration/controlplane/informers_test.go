@@ -93,29 +93,41 @@ func TestInformersMissNothingWithSharedRevisions(t *testing.T) {
 	for i, r := range resources {
 		informers[i], seen[i] = versionsSeen(t, r, &cuts)
 	}
-	etcd.Members()[0].Link().SetLatency(2 * time.Millisecond) // so that writes queue, and share
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()
-	var writing errgroup.Group
-	for n := range writers {
-		for _, r := range resources {
-			writing.Go(func() error {
-				object, err := r.create(ctx, fmt.Sprint("o", n))
-				for i := 0; err == nil && i < eventsPerWriter-2; i++ {
-					object.SetLabels(map[string]string{"n": strconv.Itoa(i)})
-					object, err = r.Update(ctx, object, metav1.UpdateOptions{})
-				}
-				if err == nil && n%2 == 0 {
-					return r.Delete(ctx, object.GetName(), metav1.DeleteOptions{})
-				} else if err == nil {
-					object.SetLabels(nil)
-					_, err = r.Update(ctx, object, metav1.UpdateOptions{})
-				}
-				return err
-			})
+	var objects [writers][resourceCount]*unstructured.Unstructured
+	write := func(step, n, i int) (err error) {
+		switch name := fmt.Sprint("o", n); {
+		case step == 0:
+			objects[n][i], err = resources[i].create(ctx, name)
+		case step == eventsPerWriter-1 && n%2 == 0:
+			err = resources[i].Delete(ctx, name, metav1.DeleteOptions{})
+		default:
+			objects[n][i].SetLabels(map[string]string{"step": strconv.Itoa(step)})
+			objects[n][i], err = resources[i].Update(ctx, objects[n][i], metav1.UpdateOptions{})
 		}
+		return err
 	}
-	require.NoError(t, writing.Wait())
+	// Writes share a revision only when etcd falls behind, and an API server on
+	// the same cores is too slow to bring that about. So in each step etcd answers
+	// the first writer quickly, and then stalls while the others arrive.
+	const arrivalGap = 30 * time.Millisecond
+	link := etcd.Members()[0].Link()
+	for step := range eventsPerWriter {
+		var writing errgroup.Group
+		for n := range writers {
+			for i := range resources {
+				writing.Go(func() error { return write(step, n, i) })
+			}
+			if n == 0 {
+				require.NoError(t, writing.Wait())
+				link.Freeze()
+			}
+			time.Sleep(arrivalGap)
+		}
+		link.Heal()
+		require.NoError(t, writing.Wait())
+	}
 
 	client, revisions := etcdClient(t, etcd.Config()), map[string]bool{}
 	for i, r := range resources {
