@@ -65,6 +65,7 @@ func TestUsersClusterIsLeftAsItWas(t *testing.T) {
 		defer stop()
 		meddler.Go(func() {
 			for ctx.Err() == nil {
+				// A run's prefix is of capitals and digits, so it sorts before the bystander.
 				first, err := s.List(ctx, "/modrev-bench/", store.ListOptions{Limit: 1})
 				if err == nil && first.Kvs[0].ModRevision != bystander.Revision {
 					act(first.Kvs[0])

@@ -35,7 +35,8 @@ func (p *peer) watch(ctx context.Context, prefix string, after int64, more func(
 // follow starts n watches of the round's prefix, and returns once each has seen
 // a write. finish waits until each has seen so many more events, in order.
 func (r round) follow(ctx context.Context, n, events int) (finish func() error, _ error) {
-	first, err := r.peer.Put(ctx, r.prefix+"~first", "")
+	first := r.prefix + "~first"
+	revisions, err := r.store(ctx, 1, func(int) string { return first })
 	if err != nil {
 		return nil, err
 	}
@@ -47,7 +48,7 @@ func (r round) follow(ctx context.Context, n, events int) (finish func() error, 
 		watches.Go(func() error {
 			defer start()
 			left, last, ordered := events+2, int64(0), true // with the put and the delete of ~first
-			err := r.client.watch(ctx, r.prefix, first.Header.Revision-1, func(batch []*mvccpb.Event) bool {
+			err := r.client.watch(ctx, r.prefix, revisions[0]-1, func(batch []*mvccpb.Event) bool {
 				for _, event := range batch {
 					ordered, last = ordered && event.Kv.ModRevision >= last, event.Kv.ModRevision
 				}
@@ -60,7 +61,7 @@ func (r round) follow(ctx context.Context, n, events int) (finish func() error, 
 			return expect(ordered && left == 0, err)
 		})
 	}
-	if _, err := r.peer.Delete(ctx, r.prefix+"~first"); err != nil {
+	if _, err := r.peer.Delete(ctx, first); err != nil {
 		return nil, err
 	}
 	started.Wait()
