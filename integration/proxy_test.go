@@ -1,8 +1,12 @@
 package integration
 
 import (
+	"fmt"
 	"net"
 	"net/http"
+	"path/filepath"
+	"strconv"
+	"strings"
 	"testing"
 	"time"
 
@@ -131,4 +135,118 @@ func TestGatewayThatPassesOnlyKeyValueCallsIsUsed(t *testing.T) {
 		return call()
 	}))
 	assert.Positive(t, set(t, s, "k", "v"))
+}
+
+// revisions writes n keys under prefix, or that one key n times, each at a revision of its own.
+func revisions(t *testing.T, c *etcdtest.Cluster, prefix string, exactKey bool, n, size int) {
+	client, value := etcdClient(t, c.Config()), strings.Repeat("v", size)
+	concurrently(10, func(caller int) {
+		for i := caller; i < n; i += 10 {
+			key := prefix
+			if !exactKey {
+				key += strconv.Itoa(i)
+			}
+			assert.NoError(t, second(client.Put(t.Context(), key, value)))
+		}
+	})
+}
+
+func TestWatchThatCatchesUpBehindAProxyMissesNothing(t *testing.T) {
+	t.Parallel()
+	slow(t)
+	for _, exactKey := range []bool{false, true} {
+		t.Run(fmt.Sprint("exactKey=", exactKey), func(t *testing.T) {
+			c, direct := start(t)
+			cfg, file := viaProxy(t, c), filepath.Join(t.TempDir(), "mirror.db")
+			s, opts := open(t, cfg), store.WatchOptions{AfterRevision: set(t, direct, "/m/", ""), ExactKey: exactKey}
+			require.NoError(t, openMirror(t, s, file).Close())
+			const n = 3500
+			paused := watchInBackground(t, s, "/m/", opts)
+			for _, w := range []watcher{watchInBackground(t, s, "/m/", opts), watchInBackground(t, open(t, cfg), "/m/", opts)} {
+				go func() {
+					for t.Context().Err() == nil {
+						select {
+						case <-w.changes:
+						case <-t.Context().Done():
+						}
+					}
+				}()
+			}
+			revisions(t, c, "/m/", exactKey, n, 4<<10)
+			late, m := watchInBackground(t, s, "/m/", opts), openMirror(t, s, file)
+			for _, w := range []watcher{paused, late} {
+				for i := range int64(n) {
+					require.Equal(t, opts.AfterRevision+1+i, w.next(t).Revision)
+				}
+			}
+			mirrored(t, m, direct, opts.AfterRevision+n)
+		})
+	}
+}
+
+func TestCompactedWatchOfAnotherClientOfTheProxyDoesNoHarm(t *testing.T) {
+	c, direct := start(t)
+	cfg := viaProxy(t, c)
+	s := open(t, cfg)
+	link, err := etcdtest.NewLink(cfg.Endpoints[0])
+	require.NoError(t, err)
+	t.Cleanup(link.Close)
+	link.SetLatency(20 * time.Millisecond)
+	rival := etcdClient(t, clientv3.Config{Endpoints: []string{link.Endpoint()}})
+	compactAll(t, direct)
+	for exactKey, opts := range map[bool][]clientv3.OpOption{true: {clientv3.WithRev(1)}, false: {clientv3.WithRev(1), clientv3.WithPrefix()}} {
+		w := watchInBackground(t, s, "k", store.WatchOptions{ExactKey: exactKey})
+		for range 3 {
+			for compacted := rival.Watch(t.Context(), "k", opts...); len(compacted) == 0; {
+				require.Equal(t, set(t, direct, "k", "v"), w.next(t).Revision)
+			}
+		}
+		require.Equal(t, set(t, direct, "k", "v"), w.next(t).Revision)
+	}
+}
+
+func TestWatchBehindAProxyHasItsKeysAndNeedsNoMorePermission(t *testing.T) {
+	c, root := start(t, etcdtest.WithAuth())
+	cfg := addUser(t, c, "/app/")
+	require.NoError(t, second(etcdClient(t, c.Config()).RoleGrantPermission(t.Context(), "app", "/one", "", clientv3.PermissionType(clientv3.PermRead))))
+	cfg.Endpoints = viaProxy(t, c).Endpoints
+	s := open(t, cfg)
+	prefix := watchInBackground(t, s, "/app/", store.WatchOptions{})
+	key, only := watchInBackground(t, s, "/app/k", store.WatchOptions{ExactKey: true}), watchInBackground(t, s, "/one", store.WatchOptions{ExactKey: true})
+	for _, name := range []string{"/app/k\x00", "/app/\xff\xff\xff"} {
+		assert.Equal(t, set(t, root, name, ""), prefix.next(t).Revision)
+	}
+	assert.Equal(t, set(t, root, "/app/k", ""), key.next(t).Revision)
+	assert.Equal(t, set(t, root, "/one", ""), only.next(t).Revision)
+}
+
+func readsTwo(first, second string, got *string) func(*store.Tx) error {
+	return func(tx *store.Tx) error {
+		_, _ = tx.Get(first) // the Tx remembers an error
+		kv, err := tx.Get(second)
+		*got = string(kv.GetValue())
+		return err
+	}
+}
+
+func TestTransactDoesNotReadALostHistoryFromTheProxy(t *testing.T) {
+	c, _ := start(t)
+	restore, cfg := backUp(t, c.Members()[0]), viaProxy(t, c)
+	for _, value := range []string{"lost", "true"} {
+		set(t, open(t, c.Config()), "b", value)
+		var got string
+		require.NoError(t, second(transact(t, open(t, cfg), readsTwo("a", "b", &got))))
+		assert.Equal(t, value, got)
+		restore()
+	}
+}
+
+func TestTransactDoesNotReadAForbiddenKeyFromTheProxy(t *testing.T) {
+	c, root := start(t, etcdtest.WithAuth())
+	user, proxied := addUser(t, c, "/app/"), viaProxy(t, c)
+	user.Endpoints = proxied.Endpoints
+	set(t, root, "/secret", "hunter2")
+	var got string
+	require.NoError(t, second(transact(t, open(t, proxied), readsTwo("/app/a", "/secret", &got))))
+	require.ErrorIs(t, second(transact(t, open(t, user), readsTwo("/app/a", "/secret", &got))), store.ErrPermission)
 }

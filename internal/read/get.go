@@ -134,6 +134,15 @@ func (g *Getter) readOne(ctx context.Context, l lookup) (Entry, error) {
 	if size := g.sizes.expect(l.key); size == 0 || size >= rpc.LargeBytes {
 		opts = largeReply
 	}
+	// grpc-proxy would answer a serializable Range from its cache, which all users share
+	// and which outlives a restore. It passes a transaction on.
+	if l.local {
+		entries, err := g.readInTxn(ctx, []lookup{l}, opts...)
+		if err != nil {
+			return Entry{}, err
+		}
+		return entries[0], nil
+	}
 	reply, err := g.kv.Range(ctx, l.request(), opts...)
 	if err != nil {
 		return Entry{}, err
@@ -149,6 +158,10 @@ func (g *Getter) read(ctx context.Context, lookups []lookup, opts ...grpc.CallOp
 		entry, err := g.readOne(ctx, lookups[0])
 		return []Entry{entry}, err
 	}
+	return g.readInTxn(ctx, lookups, opts...)
+}
+
+func (g *Getter) readInTxn(ctx context.Context, lookups []lookup, opts ...grpc.CallOption) ([]Entry, error) {
 	request := &pb.TxnRequest{Success: make([]*pb.RequestOp, len(lookups))}
 	for i, l := range lookups {
 		request.Success[i] = rpc.RangeOp(l.request())

@@ -1,6 +1,7 @@
 package watch
 
 import (
+	"errors"
 	"fmt"
 	"math"
 
@@ -25,6 +26,10 @@ type feed struct {
 	// stream while a watch there starts beyond the current revision, as one does
 	// that starts after the last write.
 	fromNow bool
+	// Behind grpc-proxy, a feed's range has a private end, which may make it wider.
+	// exact forbids that, for a user who may read no other key.
+	private, wider, exact bool
+
 	id      int64
 	created bool
 	barrier barrier
@@ -36,6 +41,13 @@ func (f *feed) createRequest() *pb.WatchRequest {
 		Fragment: f.stream.key.stage == behindInPieces,
 		// Behind a proxy, etcd's periodic marks are the only ones.
 		ProgressNotify: f.stream.key.marks,
+	}
+	if f.private = f.stream.server == proxy; f.private {
+		var end string
+		if end, f.wider = f.privateEnd(); f.wider && f.exact {
+			end, f.wider = f.exclusiveEnd(), false // which is at least not how etcd's client spells it
+		}
+		create.RangeEnd = []byte(end)
 	}
 	if !f.fromNow {
 		create.StartRevision = min(f.floor, math.MaxInt64-1) + 1
@@ -71,6 +83,23 @@ func (f *feed) fail(err error) {
 	}
 }
 
+// replace moves the subscribers to a new feed, and returns that.
+func (f *feed) replace() *feed {
+	replacement := f.stream.newFeed(f.Range, f.floor)
+	for s := range f.subscribers {
+		f.move(s, replacement)
+	}
+	return replacement
+}
+
+// onRefused takes the reason why the server will not create the feed, or has ended it.
+func (f *feed) onRefused(err error) {
+	if f.wider && len(f.subscribers) > 0 && errors.Is(err, fault.ErrPermission) {
+		f.replace().exact = true
+	}
+	f.fail(err)
+}
+
 // onCreated takes the header of the server's confirmation.
 func (f *feed) onCreated(header *pb.ResponseHeader) {
 	st, revision := f.stream, header.GetRevision()
@@ -79,12 +108,8 @@ func (f *feed) onCreated(header *pb.ResponseHeader) {
 	if len(f.subscribers) == 0 {
 		return
 	}
-	if f.fromNow && (revision > f.floor || st.server != etcd) {
-		// It may have missed a write, so another takes its place.
-		replacement := st.newFeed(f.Range, f.floor)
-		for s := range f.subscribers {
-			f.move(s, replacement)
-		}
+	if f.fromNow && (revision > f.floor || st.server != etcd) || st.server == proxy && !f.private {
+		f.replace() // it may have missed a write, or may yet
 		return
 	}
 	for s := range f.subscribers {
@@ -114,6 +139,11 @@ func (f *feed) demoteStale(revision int64) {
 // onEvents passes on the revisions that reply completes.
 func (f *feed) onEvents(reply *pb.WatchResponse) {
 	events := reply.Events
+	if f.wider {
+		if events = f.withoutExtraKeys(events); len(events) == 0 {
+			return
+		}
+	}
 	if len(f.partial) > 0 {
 		events = append(f.partial, events...)
 	}

@@ -189,7 +189,7 @@ func (st *stream) handle(reply *pb.WatchResponse) {
 	case reply.CompactRevision != 0:
 		f.onCompacted(reply.CompactRevision)
 	case reply.Canceled:
-		f.fail(cancellation(reply))
+		f.onRefused(cancellation(reply))
 	case len(reply.Events) > 0:
 		f.onEvents(reply)
 	default:
@@ -212,7 +212,7 @@ func (st *stream) onCreated(reply *pb.WatchResponse) {
 	st.unconfirmed[0], st.unconfirmed = nil, st.unconfirmed[1:]
 	defer st.wakeSender()
 	if reply.Canceled {
-		f.fail(cancellation(reply))
+		f.onRefused(cancellation(reply))
 		return
 	}
 	if st.server == unknownServer {
