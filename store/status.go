@@ -3,14 +3,10 @@ package store
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"slices"
 	"strings"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
-
 	"github.com/modrev-kv/modrev/internal/cluster"
-	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 // Status says what a Store is connected to. It holds no secret.
@@ -109,33 +105,16 @@ func memberStatus(r cluster.Report) MemberStatus {
 	return m
 }
 
-// The oldest patch of each minor version of etcd 3 that is good enough.
-var (
-	// Older ones can report watch progress that is ahead of the events.
-	oldestSupported = map[int]int{5: 22, 6: 2}
-	// Older ones do not count nested writes against the quota.
-	oldestForSharing = map[int]int{5: 33, 6: 14, 7: 1}
-)
-
+// checkVersions refuses a cluster that is known to have a member that is too old.
 func (s *Store) checkVersions(ctx context.Context) error {
-	oldest, purpose := oldestSupported, "supported"
+	if !s.settings.sharedRevisions && s.settings.group == nil && !s.cfg.RejectOldCluster {
+		return s.cluster.CheckVersions(cluster.Supported)
+	}
+	if _, err := s.cluster.Reports(ctx); err != nil { // these users can wait for every member to tell
+		return err
+	}
 	if s.settings.sharedRevisions || s.settings.group != nil {
-		oldest, purpose = oldestForSharing, "safe for WithSharedRevisions"
-	} else if !s.cfg.RejectOldCluster {
-		return nil
+		return s.cluster.CheckVersions(cluster.SafeForSharing)
 	}
-	reports, err := s.cluster.Reports(ctx)
-	for _, r := range reports {
-		if version := r.Status.GetVersion(); tooOld(version, oldest) {
-			return fault.Invalid("%w: etcd %s at %s is too old to be %s", clientv3.ErrOldCluster, version, r.Endpoint, purpose)
-		}
-	}
-	return err
-}
-
-// tooOld is false for a version that it cannot read.
-func tooOld(version string, oldest map[int]int) bool {
-	var minor, patch int
-	_, err := fmt.Sscanf(version, "3.%d.%d", &minor, &patch)
-	return err == nil && (minor < 5 || patch < oldest[minor])
+	return s.cluster.CheckVersions(cluster.Supported)
 }

@@ -139,6 +139,10 @@ func (c *Cluster) NewStream(ctx context.Context, desc *grpc.StreamDesc, method s
 	}
 	context.AfterFunc(call.ctx, func() { call.conn.member.untrack(call, false) })
 	s := &clientStream{cluster: c, ctx: ctx, call: call}
+	// Open has checked only the members that it could reach.
+	if failure := call.conn.member.checkVersion(Supported); failure != nil && method == pb.Watch_Watch_FullMethodName {
+		return nil, s.end(failure)
+	}
 	s.ClientStream, err = call.conn.NewStream(call.ctx, desc, method, opts...)
 	if err != nil {
 		if neverConnected(err) && call.ctx.Err() == nil {

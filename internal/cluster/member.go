@@ -32,8 +32,9 @@ type member struct {
 	configured bool       // false if AutoSyncInterval found it
 	state      *core.Member
 
-	proxied                              atomic.Bool  // the last member list was not etcd's own
-	streamLimit                          atomic.Int64 // the server's, for one connection; 0 if unknown
+	version                              atomic.Pointer[string] // nil until it has told
+	proxied                              atomic.Bool            // the last member list was not etcd's own
+	streamLimit                          atomic.Int64           // the server's, for one connection; 0 if unknown
 	openCalls, openWatches, openRenewals atomic.Int64
 
 	mu         sync.Mutex

@@ -66,6 +66,7 @@ func (p *prober) run(askStatus bool) (core.Probe, error) {
 		reply, err := pb.NewMaintenanceClient(p.conn).Status(p.ctx, &pb.StatusRequest{})
 		if err == nil {
 			header, result.Leader = reply.Header, reply.Leader
+			p.conn.member.version.Store(&reply.Version)
 			if proven == header.GetMemberId() {
 				p.status = header
 			}

@@ -57,6 +57,9 @@ func (c *Cluster) report(ctx context.Context, m *member) Report {
 		r.Status, err = pb.NewMaintenanceClient(m.mainConn()).Status(ctx, &pb.StatusRequest{})
 		return err
 	})
+	if err == nil {
+		m.version.Store(&r.Status.Version)
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	r.Healthy = m.state.Problem() == "" || m.state.Pending()
