@@ -203,15 +203,19 @@ func TestMirrorNoticesARestoreBehindAProxy(t *testing.T) {
 	mirrored(t, m, s, revision)
 }
 
-func TestMirrorVerifiesItsFileWithoutTheValues(t *testing.T) {
+func TestMirrorNoticesARestoreThatDiffersInAnOldValue(t *testing.T) {
 	c, s := start(t)
-	const keys, size = 1000, 2000
-	fill(t, c, numbered("/m/", keys), size)
-	file := filepath.Join(t.TempDir(), "mirror.db")
+	restore, file := backUp(t, c.Members()[0]), filepath.Join(t.TempDir(), "mirror.db")
+	history := func(oldest string) {
+		set(t, s, "/m/oldest", oldest)
+		fill(t, c, numbered("/m/", 200), 1)
+	}
+	history("lost")
 	require.NoError(t, openMirror(t, s, file).Close())
-	received, cfg := countTraffic(c.Config())
-	mirrored(t, openMirror(t, open(t, cfg), file), s, set(t, s, "/elsewhere", ""))
-	assert.Less(t, received.count("bytes"), keys*size/8)
+	restore()
+	s = open(t, c.Config())
+	history("true")
+	mirrored(t, openMirror(t, s, file), s, set(t, s, "/elsewhere", ""))
 }
 
 func TestMirrorBehindABlackHoleSaysWhy(t *testing.T) {

@@ -130,7 +130,7 @@ func TestListsKeepToTheirScopeAndReportBadObjects(t *testing.T) {
 	assert.Empty(t, all(resource.ListOptions{}))
 
 	page, err := pods.List(t.Context(), resource.ListOptions{Namespace: "team", Limit: 3})
-	require.NoError(t, err)
+	require.ErrorContains(t, err, `cannot decode "/registry/pods/team/b"`)
 	assert.Len(t, page.Objects, 2)
 	assert.Equal(t, "/registry/pods/team/b", page.Undecodable[0].Key)
 	assert.Equal(t, []string{"team/d"}, all(resource.ListOptions{Namespace: "team", Continue: page.Continue}))
@@ -257,8 +257,8 @@ func TestCollectionsShareATransactionAndKeepLeasesAndOwners(t *testing.T) {
 		}
 		require.NoError(t, err)
 		require.NoError(t, second(jobs.In(tx).Create(resource.Ref{Name: "dry"}, pod{}, resource.WriteOptions{DryRun: true})))
-		require.ErrorIs(t, jobs.In(tx).Delete(old.Ref, resource.DeleteOptions{Guards: []txn.Guard{{Key: "g", ModRevision: 1}}}), store.ErrGuardFailed)
-		if _, err := jobs.In(tx).Create(web, pod{}, plainly); err != nil {
+		guards := []txn.Guard{{Key: "/registry/nodes/default/web", ModRevision: node.Revision}}
+		if _, err := jobs.In(tx).Create(web, pod{}, resource.WriteOptions{Guards: guards}); err != nil {
 			return err
 		}
 		require.NoError(t, jobs.In(tx).Delete(old.Ref, resource.DeleteOptions{Revision: old.Revision}))

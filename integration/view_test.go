@@ -196,7 +196,8 @@ func TestViewDecodesEachChangeOnceAndKeepsItsIndex(t *testing.T) {
 	v := viewOfPods(t, s, m, &codec)
 	at := func(revision int64) *mirror.Snapshot[pod] {
 		objects, err := v.Read(within(t, patience), mirror.ReadOptions{MinRevision: revision})
-		require.NoError(t, err)
+		require.NotNil(t, objects)
+		assert.Equal(t, len(objects.Undecodable()) > 0, err != nil)
 		return objects
 	}
 	with := func(objects *mirror.Snapshot[pod], image string) (names string) {

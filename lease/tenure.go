@@ -52,8 +52,9 @@ func (r *Registry) begin(ctx context.Context, s state, holder string, d time.Dur
 		// The new holder of a transfer may already be at work.
 		return tenure{}, claim.doubt.Qualify(err)
 	}
-	if r.discard(ctx, id) {
-		return tenure{}, err // whatever was written has gone with the etcd lease
+	// Without its etcd lease, an attempt that is still on its way cannot be applied.
+	if r.discard(ctx, id) && !claim.leftRecord(ctx) {
+		return tenure{}, err
 	}
 	return tenure{}, claim.doubt.Qualify(err)
 }
@@ -64,6 +65,19 @@ type claim struct {
 	lease     Lease
 	etcdLease clientv3.LeaseID
 	doubt     rpc.Doubt
+	doubted   int64 // the mod revision of the record that the first attempt of unknown outcome expected
+}
+
+// leftRecord reports whether an attempt may have been applied. Its record would then
+// have outlived the tenure.
+func (c *claim) leftRecord(ctx context.Context) bool {
+	if !c.doubt.MayHaveApplied() {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), discardTimeout)
+	defer cancel()
+	s, err := c.read(ctx, c.lease.Name)
+	return err != nil || s.record.GetModRevision() != c.doubted
 }
 
 // install writes the tenure over s, or over a later state that allowed accepts.
@@ -112,7 +126,8 @@ func (c *claim) write(ctx context.Context, s state) (written bool, _ error) {
 	}})
 	l.Fence = result.Revision
 	unknown := errors.Is(err, ErrOutcomeUnknown)
-	if unknown {
+	if unknown && !c.doubt.MayHaveApplied() {
+		c.doubted = s.record.GetModRevision()
 		c.doubt.Add(fault.Classify(ctx, err))
 	}
 	switch {

@@ -78,10 +78,3 @@ func checkKey(key string) error {
 	}
 	return nil
 }
-
-func checkRevision(revision int64) error {
-	if revision < 0 {
-		return fault.Invalid("negative revision %d", revision)
-	}
-	return nil
-}

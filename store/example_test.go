@@ -231,7 +231,8 @@ func ExampleStore_NewSession() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	if _, err := s.OptimisticPut(ctx, "/nodes/a", nil, 0, store.PutOptions{LeaseID: session.ID()}); err != nil {
+	register := func(*mvccpb.KeyValue) (*store.Edit, error) { return &store.Edit{LeaseID: session.ID()}, nil }
+	if _, err := s.Update(ctx, "/nodes/a", register, store.UpdateOptions{}); err != nil {
 		log.Fatal(err)
 	}
 	fmt.Println(session.Close(ctx))

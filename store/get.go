@@ -9,6 +9,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
+	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/read"
 	"github.com/modrev-kv/modrev/internal/rpc"
 )
@@ -35,7 +36,7 @@ type GetManyResponse struct {
 func (s *Store) Get(ctx context.Context, key string, opts GetOptions) (GetResponse, error) {
 	call := s.metrics.Begin("get")
 	var entry read.Entry
-	err := cmp.Or(checkKey(key), checkRevision(opts.Revision))
+	err := cmp.Or(checkKey(key), fault.CheckRevision(opts.Revision))
 	if err == nil {
 		entry, err = s.getter.Get(ctx, key, opts.Revision)
 	}
@@ -55,7 +56,7 @@ func (s *Store) GetMany(ctx context.Context, keys []string, opts GetOptions) (Ge
 }
 
 func (s *Store) getMany(ctx context.Context, keys []string, revision int64) (GetManyResponse, error) {
-	if err := checkRevision(revision); err != nil {
+	if err := fault.CheckRevision(revision); err != nil {
 		return GetManyResponse{}, err
 	}
 	for i, key := range keys {

@@ -86,7 +86,7 @@ func (o ListOptions) query(prefix string) (read.Query, error) {
 	case o.Limit < 0:
 		return q, fault.Invalid("negative limit %d", o.Limit)
 	case o.Continue == "":
-		return q, checkRevision(o.Revision)
+		return q, fault.CheckRevision(o.Revision)
 	case o.Revision != 0:
 		return q, fault.Invalid("both Revision and Continue are set; a token pins its own revision")
 	}
@@ -120,7 +120,7 @@ func (o ListOptions) respond(prefix string, page read.Page, err error) (ListResp
 func (s *Store) Count(ctx context.Context, prefix string, opts CountOptions) (int64, error) {
 	call := s.metrics.Begin("count")
 	var count int64
-	err := checkRevision(opts.Revision)
+	err := fault.CheckRevision(opts.Revision)
 	if err == nil {
 		count, err = s.scanner.Count(ctx, prefix, opts.Revision)
 	}

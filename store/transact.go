@@ -43,8 +43,8 @@ func (s *Store) transact(ctx context.Context, change func(*Tx) error, opts Trans
 	if change == nil {
 		return update.TransactResponse{}, fault.Invalid("nil change function")
 	}
-	transactor := update.Transactor{Getter: s.getter, Commit: s.commit, UseLease: s.pool.Use}
-	response, err := transactor.Transact(ctx, func(tx *update.Tx) error { return change(&Tx{tx}) }, update.TransactOptions(opts))
+	transactor := update.Transactor{Store: s, Getter: s.getter, Commit: s.commit, UseLease: s.pool.Use}
+	response, err := transactor.Transact(ctx, func(h *update.Handle) error { return change((*Tx)(h)) }, update.TransactOptions(opts))
 	if err == nil && response.Revision == 0 {
 		response.Revision, err = s.revision(ctx)
 	}
@@ -54,25 +54,15 @@ func (s *Store) transact(ctx context.Context, change func(*Tx) error, opts Trans
 // Tx is a transaction in progress, which lasts until its function returns. It is
 // safe for concurrent use. Once one of its calls has failed, so do the later ones,
 // and nothing is written even if the function ignores that.
-type Tx struct{ tx *update.Tx }
+type Tx update.Handle
 
-var errNoTransaction = fault.Invalid("the Tx is not from Transact")
+func (tx *Tx) inner() *update.Tx { return (*update.Handle)(tx).Tx() }
 
 // Get returns a private copy of key, or nil if it is absent. A key that the
-// transaction has written has placeholders for revisions, and no lease yet if it
-// was given a TTL.
-func (tx *Tx) Get(key string) (*mvccpb.KeyValue, error) {
-	if tx == nil || tx.tx == nil {
-		return nil, errNoTransaction
-	}
-	return tx.tx.Get(key)
-}
+// transaction has written has no lease yet if it was given a TTL. Its revisions are
+// placeholders, which are negative, and ErrInvalid in any later call.
+func (tx *Tx) Get(key string) (*mvccpb.KeyValue, error) { return tx.inner().Get(key) }
 
 // Write notes an edit, which means what it does in Update. Several edits of one
 // key are applied as one.
-func (tx *Tx) Write(key string, edit Edit) error {
-	if tx == nil || tx.tx == nil {
-		return errNoTransaction
-	}
-	return tx.tx.Write(key, update.Edit(edit))
-}
+func (tx *Tx) Write(key string, edit Edit) error { return tx.inner().Write(key, update.Edit(edit)) }

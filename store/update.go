@@ -29,8 +29,8 @@ type UpdateOptions struct {
 	// it too, be applied in order in memory and written once. Each caller gets its
 	// own value and the revision that they share, and watchers see only the last.
 	// They share one outcome. change may then be given a value that is not stored
-	// yet, whose revisions are placeholders. And a later caller's value may be what
-	// is stored at the response's Revision, so do not write against that revision.
+	// yet, whose revisions are placeholders. So is the response's KV.ModRevision,
+	// unless the caller's value was the last. A placeholder is ErrInvalid in any call.
 	Combine bool
 }
 

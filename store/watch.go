@@ -6,6 +6,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
+	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/watch"
 )
@@ -36,7 +37,7 @@ type Changes struct {
 func (s *Store) Watch(ctx context.Context, prefix string, opts WatchOptions) iter.Seq2[Changes, error] {
 	w := watch.Watch{Range: watchRange(prefix, opts.ExactKey), After: opts.AfterRevision, Marks: true}
 	w.PrevKV = opts.PrevKV
-	refusal := checkRevision(w.After)
+	refusal := fault.CheckRevision(w.After)
 	if refusal == nil {
 		refusal = checkKey(w.Key)
 	}

@@ -37,7 +37,7 @@ func (g Guard) validate() error {
 	case g.Key == "":
 		return fault.Invalid("a guard has an empty key")
 	case g.ModRevision < 0 && g.ModRevision != AnyRevision:
-		return fault.Invalid("negative revision %d in the guard on %s", g.ModRevision, fault.Key(g.Key))
+		return fmt.Errorf("the guard on %s: %w", fault.Key(g.Key), fault.CheckRevision(g.ModRevision))
 	default:
 		return nil
 	}

@@ -22,7 +22,7 @@ func (c *Committer) DeletePrefix(ctx context.Context, prefix string, unchangedSi
 	case c.slots != nil && (strings.HasPrefix(prefix, c.slots.prefix) || strings.HasPrefix(c.slots.prefix, prefix)):
 		return Result{}, 0, fault.Invalid("the prefix overlaps that of the receipts, %s", fault.Key(c.slots.prefix))
 	case unchangedSince < 0:
-		return Result{}, 0, fault.Invalid("negative revision %d", unchangedSince)
+		return Result{}, 0, fault.CheckRevision(unchangedSince)
 	}
 	if err := checkGuards(guards); err != nil {
 		return Result{}, 0, err

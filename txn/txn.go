@@ -11,6 +11,8 @@
 package txn
 
 import (
+	"fmt"
+
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -66,7 +68,7 @@ func (r Request) check() error {
 		case w.Key == "":
 			return fault.Invalid("empty key")
 		case w.ExpectedRevision < 0:
-			return fault.Invalid("negative expected revision %d for %s", w.ExpectedRevision, fault.Key(w.Key))
+			return fmt.Errorf("the write of %s: %w", fault.Key(w.Key), fault.CheckRevision(w.ExpectedRevision))
 		case w.Delete && (len(w.Value) > 0 || w.LeaseID != 0):
 			return fault.Invalid("the delete of %s has a value or a lease", fault.Key(w.Key))
 		case written[w.Key]:

@@ -120,3 +120,32 @@ func IsTransient(err error) bool {
 	e, ok := errors.AsType[*Error](err)
 	return ok && e.Transient
 }
+
+// Plain is an error whose text is known to quote no value.
+type Plain string
+
+func (p Plain) Error() string { return string(p) }
+
+// LeftOut returns the error for an answer that lacks some objects, or nil if it lacks
+// none. All of their errors are in its chain, and only the first is in its text.
+func LeftOut[E error](errs []E) error {
+	if len(errs) == 0 {
+		return nil
+	}
+	all := make(leftOut, len(errs))
+	for i, err := range errs {
+		all[i] = err
+	}
+	return all
+}
+
+type leftOut []error
+
+func (l leftOut) Unwrap() []error { return l }
+
+func (l leftOut) Error() string {
+	if len(l) == 1 {
+		return l[0].Error()
+	}
+	return fmt.Sprintf("%v; %d more objects are left out too", l[0], len(l)-1)
+}

@@ -20,7 +20,13 @@ import (
 type adapter struct {
 	*Backend
 	client context.Context // ends when the client is closed
+	stock  *kubernetes.Client
+	kv     clientv3.KV // that stock was made with
 }
+
+// wrapped reports whether the user has put something around the client's KV, as the
+// namespace package does. Calls must then go through that, as they do in etcd's client.
+func (a *adapter) wrapped() bool { return a.stock.KV != a.kv }
 
 // admit fails a call that etcd's client would refuse.
 func (a *adapter) admit(key string) error {
@@ -35,6 +41,9 @@ func (a *adapter) admit(key string) error {
 }
 
 func (a *adapter) Get(ctx context.Context, key string, opts kubernetes.GetOptions) (kubernetes.GetResponse, error) {
+	if a.wrapped() {
+		return a.stock.Get(ctx, key, opts)
+	}
 	if err := a.admit(key); err != nil {
 		return kubernetes.GetResponse{}, err
 	}
@@ -49,6 +58,9 @@ func (a *adapter) Get(ctx context.Context, key string, opts kubernetes.GetOption
 }
 
 func (a *adapter) List(ctx context.Context, prefix string, opts kubernetes.ListOptions) (kubernetes.ListResponse, error) {
+	if a.wrapped() {
+		return a.stock.List(ctx, prefix, opts)
+	}
 	query := read.Query{Start: opts.Continue, End: clientv3.GetPrefixRangeEnd(prefix), Revision: max(opts.Revision, 0)}
 	switch {
 	case opts.Continue == "":
@@ -72,7 +84,10 @@ func (a *adapter) List(ctx context.Context, prefix string, opts kubernetes.ListO
 	return kubernetes.ListResponse{Kvs: page.Kvs, Count: page.Count, Revision: page.Header.GetRevision()}, rpctypes.Error(err)
 }
 
-func (a *adapter) Count(ctx context.Context, prefix string, _ kubernetes.CountOptions) (int64, error) {
+func (a *adapter) Count(ctx context.Context, prefix string, opts kubernetes.CountOptions) (int64, error) {
+	if a.wrapped() {
+		return a.stock.Count(ctx, prefix, opts)
+	}
 	if a.client.Err() != nil {
 		return 0, errClientClosed
 	}
@@ -87,10 +102,16 @@ func (a *adapter) Count(ctx context.Context, prefix string, _ kubernetes.CountOp
 }
 
 func (a *adapter) OptimisticPut(ctx context.Context, key string, value []byte, expectedRevision int64, opts kubernetes.PutOptions) (kubernetes.PutResponse, error) {
+	if a.wrapped() {
+		return a.stock.OptimisticPut(ctx, key, value, expectedRevision, opts)
+	}
 	return a.write(ctx, "put", txn.Write{Key: key, Value: value, ExpectedRevision: expectedRevision, LeaseID: opts.LeaseID}, opts.GetOnFailure)
 }
 
 func (a *adapter) OptimisticDelete(ctx context.Context, key string, expectedRevision int64, opts kubernetes.DeleteOptions) (kubernetes.DeleteResponse, error) {
+	if a.wrapped() {
+		return a.stock.OptimisticDelete(ctx, key, expectedRevision, opts)
+	}
 	response, err := a.write(ctx, "delete", txn.Write{Key: key, Delete: true, ExpectedRevision: expectedRevision}, opts.GetOnFailure)
 	return kubernetes.DeleteResponse(response), err
 }

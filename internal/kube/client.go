@@ -57,7 +57,9 @@ func NewClient(ctx context.Context, backend *Backend) (*kubernetes.Client, error
 	if err != nil {
 		return nil, err
 	}
-	return &kubernetes.Client{Client: b.client, Kubernetes: &adapter{backend, b.client.Ctx()}}, nil
+	client := &kubernetes.Client{Client: b.client}
+	client.Kubernetes = &adapter{backend, b.client.Ctx(), client, client.KV}
+	return client, nil
 }
 
 // direct reports whether cc was dialled to one member, as Status, Defragment

@@ -149,9 +149,7 @@ func (b *batch) fold() (combined *Edit) {
 			if s.edit.Delete && b.base == nil && current != nil {
 				break // the two edits would cancel out, and have no revision
 			}
-			// The revision is the earliest that the write can have, so that nobody
-			// takes the value for the stored one.
-			s.after = s.edit.applied(c.Key, b.base, s.edit.leaseAfter(current), b.base.GetModRevision()+1)
+			s.after = s.edit.applied(c.Key, b.base, s.edit.leaseAfter(current), fault.Placeholder())
 			s.changed, s.edited = current != nil || !s.edit.Delete, true
 			// A key that was deleted on the way has lost its lease.
 			combined = &Edit{Value: s.after.GetValue(), Delete: s.edit.Delete, TTL: s.edit.TTL, LeaseID: s.edit.LeaseID}
@@ -251,20 +249,23 @@ func (b *batch) finish(shared Response, err error) {
 		case b.steps[i].err != nil:
 			c.outcome <- outcome{err: b.steps[i].err}
 		default:
-			c.outcome <- outcome{response: b.steps[i].response(shared)}
+			c.outcome <- outcome{response: b.steps[i].response(shared, b.steps[i].after == b.steps[len(b.steps)-1].after)}
 		}
 	}
 	b.queue.waiting = append(again, b.queue.waiting...)
 }
 
-// response returns the member's own value, with the revision that all share.
-func (s step) response(shared Response) Response {
+// response returns the member's own value, with the revision that all share. Unless
+// that value is the one that was stored, its mod revision stays a placeholder.
+func (s step) response(shared Response, stored bool) Response {
 	r := Response{KV: proto.CloneOf(s.after), Changed: s.changed, Revision: shared.Revision}
 	switch {
 	case !s.edited && shared.Changed:
 		r.Revision-- // it saw the key as it was just before the write
 	case s.edited && r.KV != nil:
-		r.KV.ModRevision = shared.Revision
+		if stored {
+			r.KV.ModRevision = shared.Revision
+		}
 		if r.KV.Version == 1 {
 			r.KV.CreateRevision = shared.Revision
 		}

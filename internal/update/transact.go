@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"slices"
 	"time"
@@ -26,6 +27,7 @@ import (
 
 // Transactor runs transactions. It is safe for concurrent use.
 type Transactor struct {
+	Store    io.Closer
 	Getter   *read.Getter
 	Commit   func(context.Context, txn.Request) (txn.Result, error)
 	UseLease func(ctx context.Context, ttl time.Duration, put func(clientv3.LeaseID) error) error // lease.Pool.Use
@@ -47,7 +49,7 @@ type TransactResponse struct {
 var errStale = errors.New("a key that was read has changed")
 
 // Transact implements Store.Transact. The revision is 0 if nothing was read or written.
-func (t Transactor) Transact(ctx context.Context, change func(*Tx) error, opts TransactOptions) (TransactResponse, error) {
+func (t Transactor) Transact(ctx context.Context, change func(*Handle) error, opts TransactOptions) (TransactResponse, error) {
 	for _, g := range opts.Guards {
 		if err := g.Check(nil); errors.Is(err, fault.ErrInvalid) {
 			return TransactResponse{}, err
@@ -61,7 +63,7 @@ func (t Transactor) Transact(ctx context.Context, change func(*Tx) error, opts T
 				return TransactResponse{}, err
 			}
 		}
-		tx := &Tx{ctx: ctx, getter: t.Getter, snapshot: known, read: map[string]bool{}, edits: map[string]Edit{}}
+		tx := &Tx{ctx: ctx, getter: t.Getter, store: t.Store, placeholder: fault.Placeholder(), snapshot: known, read: map[string]bool{}, edits: map[string]Edit{}}
 		if err := tx.run(change); err != nil && !errors.Is(tx.failure, fault.ErrCompacted) {
 			return TransactResponse{}, err
 		}

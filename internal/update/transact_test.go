@@ -47,7 +47,8 @@ func (sc copying) simulate(t *testing.T, run *model.Run, cfg txn.Config) bool {
 
 	runs, copied := 0, int64(0)
 	transactor := Transactor{Getter: read.NewGetter(conn, nil, false), Commit: committer.Commit}
-	response, err := transactor.Transact(run.Strike(t.Context(), "k", sc.rivalKey), func(tx *Tx) error {
+	response, err := transactor.Transact(run.Strike(t.Context(), "k", sc.rivalKey), func(h *Handle) error {
+		tx := h.Tx()
 		runs++
 		from, _ := tx.Get("from")
 		if copied = from.GetModRevision(); sc.readsK {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"sync"
 
@@ -61,10 +62,24 @@ func (s *snapshot) loadOne(ctx context.Context, getter *read.Getter, key string)
 	return nil
 }
 
-// Tx is store.Tx: one run of a transaction's function.
+// Handle is store.Tx. Package resource converts one back, to reach the methods of a Tx
+// that users have no need of.
+type Handle struct{ tx *Tx }
+
+// Tx returns nil unless h, which may be nil, is from Transact.
+func (h *Handle) Tx() *Tx {
+	if h == nil {
+		return nil
+	}
+	return h.tx
+}
+
+// Tx is one run of a transaction's function. The calls of a nil Tx fail.
 type Tx struct {
-	ctx    context.Context
-	getter *read.Getter
+	ctx         context.Context
+	getter      *read.Getter
+	store       io.Closer // whose transaction it is
+	placeholder int64     // the revision of the keys that it has written
 
 	mu       sync.Mutex
 	snapshot snapshot
@@ -74,31 +89,37 @@ type Tx struct {
 	ended    bool
 }
 
-var errEnded = fault.Invalid("the Tx is used after its function has returned")
+// RequireStore fails the transaction unless it is one of store's.
+func (tx *Tx) RequireStore(store io.Closer) error {
+	if tx != nil && tx.store == store {
+		return nil
+	}
+	return tx.Fail(fault.Invalid("the Tx is of another Store"))
+}
+
+// Fail keeps the transaction from writing, and returns its first failure.
+func (tx *Tx) Fail(cause error) error { return tx.try(func() error { return cause }) }
 
 // Get implements store.Tx.Get.
-func (tx *Tx) Get(key string) (*mvccpb.KeyValue, error) {
-	tx.mu.Lock()
-	defer tx.mu.Unlock()
+func (tx *Tx) Get(key string) (kv *mvccpb.KeyValue, _ error) {
 	err := tx.try(func() error {
 		tx.read[key] = true
-		return tx.snapshot.load(tx.ctx, tx.getter, key)
+		if err := tx.snapshot.load(tx.ctx, tx.getter, key); err != nil {
+			return err
+		}
+		stored := tx.snapshot.kvs[key]
+		if edit, written := tx.edits[key]; written {
+			kv = edit.applied(key, stored, edit.leaseAfter(stored), tx.placeholder)
+		} else {
+			kv = proto.CloneOf(stored)
+		}
+		return nil
 	})
-	if err != nil {
-		return nil, err
-	}
-	stored := tx.snapshot.kvs[key]
-	if edit, written := tx.edits[key]; written {
-		// If the transaction is applied, no other write to the key has this revision.
-		return edit.applied(key, stored, edit.leaseAfter(stored), tx.snapshot.revision+1), nil
-	}
-	return proto.CloneOf(stored), nil
+	return kv, err
 }
 
 // Write implements store.Tx.Write.
 func (tx *Tx) Write(key string, edit Edit) error {
-	tx.mu.Lock()
-	defer tx.mu.Unlock()
 	return tx.try(func() error {
 		if key == "" {
 			return fault.Invalid("empty key")
@@ -113,10 +134,15 @@ func (tx *Tx) Write(key string, edit Edit) error {
 	})
 }
 
-// try makes a call, unless an earlier one has failed. The caller holds mu.
+// try makes a call, unless an earlier one has failed.
 func (tx *Tx) try(call func() error) error {
+	if tx == nil {
+		return fault.Invalid("the Tx is not from Transact")
+	}
+	tx.mu.Lock()
+	defer tx.mu.Unlock()
 	if tx.ended {
-		return errEnded
+		return fault.Invalid("the Tx is used after its function has returned")
 	}
 	if tx.failure == nil {
 		tx.failure = call()
@@ -125,7 +151,7 @@ func (tx *Tx) try(call func() error) error {
 }
 
 // run calls change. Afterwards nobody else touches tx.
-func (tx *Tx) run(change func(*Tx) error) (err error) {
+func (tx *Tx) run(change func(*Handle) error) (err error) {
 	defer func() {
 		tx.mu.Lock()
 		defer tx.mu.Unlock()
@@ -134,5 +160,5 @@ func (tx *Tx) run(change func(*Tx) error) (err error) {
 			err = tx.failure // whatever it concluded rests on a call that failed
 		}
 	}()
-	return change(tx)
+	return change(&Handle{tx})
 }

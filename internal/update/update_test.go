@@ -115,7 +115,8 @@ func TestCombinedCallersGetTheirOwnValuesAndOneRevision(t *testing.T) {
 		assert.Equal(t, outcome{response: Response{Revision: 1}}, got[0])
 		for i, want := range []string{"a", "a", "ab"} {
 			r := got[i+1].response
-			assert.True(t, proto.Equal(&mvccpb.KeyValue{Key: []byte("k"), Value: []byte(want), CreateRevision: 2, ModRevision: 2, Version: 1}, r.KV), r.KV)
+			assert.True(t, proto.Equal(&mvccpb.KeyValue{Key: []byte("k"), Value: []byte(want), CreateRevision: 2, ModRevision: r.KV.ModRevision, Version: 1}, r.KV), r.KV)
+			assert.Equal(t, want == "a", r.KV.ModRevision < 0, "only the stored value has a real revision")
 			assert.Equal(t, Response{KV: r.KV, Changed: i != 1, Revision: 2}, r)
 		}
 		assert.True(t, proto.Equal(etcd.Get("k"), got[3].response.KV))

@@ -1,12 +1,15 @@
 package mirror
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"iter"
+	"sync"
 
 	"github.com/google/btree"
 
+	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/store"
 	"github.com/modrev-kv/modrev/store/resource"
 )
@@ -46,15 +49,7 @@ func (s *Snapshot[T]) All() iter.Seq[resource.Object[T]] {
 }
 
 // Undecodable returns an error for each object that All and ByIndex leave out.
-func (s *Snapshot[T]) Undecodable() (errs []*resource.DecodeError) {
-	s.contents.items.Ascend(func(i *item[T]) bool {
-		if i.err != nil {
-			errs = append(errs, i.err)
-		}
-		return true
-	})
-	return errs
-}
+func (s *Snapshot[T]) Undecodable() []*resource.DecodeError { return s.contents.undecodable() }
 
 // ByIndex returns, in key order, the objects that the named index has under
 // value. An index that the View was not given is store.ErrInvalid.
@@ -80,7 +75,9 @@ type contents[T any] struct {
 
 	source   *snapshot
 	items    *btree.BTreeG[*item[T]]
+	failed   *btree.BTreeG[*item[T]] // those of items that have an error
 	postings *btree.BTreeG[posting[T]]
+	err      func() error  // returns the error for all of failed
 	replaced chan struct{} // closed when the View has later contents
 }
 
@@ -111,9 +108,10 @@ func (p posting[T]) less(other posting[T]) bool {
 }
 
 func newContents[T any](c *resource.Collection[T], indexes Indexes[T]) *contents[T] {
+	byKey := func(a, b *item[T]) bool { return a.key < b.key }
 	return &contents[T]{
 		collection: c, indexes: indexes, source: newSnapshot(0, 0),
-		items:    btree.NewG(btreeDegree, func(a, b *item[T]) bool { return a.key < b.key }),
+		items: btree.NewG(btreeDegree, byKey), failed: btree.NewG(btreeDegree, byKey),
 		postings: btree.NewG(btreeDegree, posting[T].less),
 	}
 }
@@ -128,10 +126,12 @@ func (c *contents[T]) after(s *snapshot, changes []change) *contents[T] {
 	next := *c
 	next.source, next.replaced = s, make(chan struct{})
 	// Clone writes to its receiver, and a reader may be cloning too, so it gets a copy.
-	items, postings := *c.items, *c.postings
-	next.items, next.postings = items.Clone(), postings.Clone()
+	items, failed, postings := *c.items, *c.failed, *c.postings
+	next.items, next.failed, next.postings = items.Clone(), failed.Clone(), postings.Clone()
+	next.err = sync.OnceValue(func() error { return fault.LeftOut(next.undecodable()) })
 	for _, change := range changes {
 		if old, found := next.items.Delete(&item[T]{key: change.key()}); found {
+			next.failed.Delete(old)
 			for _, t := range old.terms {
 				next.postings.Delete(posting[T]{t, old})
 			}
@@ -139,6 +139,9 @@ func (c *contents[T]) after(s *snapshot, changes []change) *contents[T] {
 		if change.after != nil {
 			added := c.decode(change.after)
 			next.items.ReplaceOrInsert(added)
+			if added.err != nil {
+				next.failed.ReplaceOrInsert(added)
+			}
 			for _, t := range added.terms {
 				next.postings.ReplaceOrInsert(posting[T]{t, added})
 			}
@@ -147,15 +150,47 @@ func (c *contents[T]) after(s *snapshot, changes []change) *contents[T] {
 	return &next
 }
 
-func (c *contents[T]) decode(e *entry) *item[T] {
-	object, err := c.collection.Decode(e.keyValue())
-	i := &item[T]{key: e.key, object: object}
-	if err != nil {
+// retried returns c with another attempt at each object that could not be decoded.
+func (c *contents[T]) retried() *contents[T] {
+	var changes []change
+	c.failed.Ascend(func(i *item[T]) bool {
+		switch i.err.Err.(type) { //nolint:errorlint // wrapped, these may be about a key service's answer
+		case *json.SyntaxError, *json.UnmarshalTypeError, fault.Plain: // the object itself is at fault
+		default:
+			changes = append(changes, change{after: c.source.get(i.key)})
+		}
+		return true
+	})
+	return c.after(c.source, changes)
+}
+
+func (c *contents[T]) undecodable() (errs []*resource.DecodeError) {
+	c.failed.Ascend(func(i *item[T]) bool {
+		errs = append(errs, i.err)
+		return true
+	})
+	return errs
+}
+
+// decode runs the user's code on a goroutine of the View's, where nobody else could
+// recover from its panic.
+func (c *contents[T]) decode(e *entry) (i *item[T]) {
+	i = &item[T]{key: e.key}
+	running := "the codec or the Transformer"
+	defer func() {
+		if value := recover(); value != nil {
+			cause, _ := value.(error)
+			i.terms, i.err = nil, &resource.DecodeError{Key: e.key, Err: errors.Join(fault.Plain(running+" panicked"), cause)}
+		}
+	}()
+	var err error
+	if i.object, err = c.collection.Decode(e.keyValue()); err != nil {
 		i.err, _ = errors.AsType[*resource.DecodeError](err)
 		return i
 	}
 	for name, index := range c.indexes {
-		for _, value := range index(object) {
+		running = "the function of the index " + name
+		for _, value := range index(i.object) {
 			i.terms = append(i.terms, term{name, value})
 		}
 	}

@@ -8,6 +8,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
+	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/store"
 )
 
@@ -20,9 +21,6 @@ type ReadOptions struct {
 	// learns the cluster's revision by a request that concurrent reads share, and
 	// waits for the copy to get there. Where that takes long, or cannot be done, as
 	// behind grpc-proxy, the answer is read from etcd.
-	//
-	// After a restore from a backup, the copy is checked by its keys, revisions and
-	// newest values. A history that differs only in an older value goes unnoticed.
 	Consistent bool
 }
 
@@ -110,7 +108,7 @@ func (m *Mirror) read(ctx context.Context, key string, opts ReadOptions, fromEtc
 	case !strings.HasPrefix(key, m.prefix):
 		err = fmt.Errorf("%w: %.256q is outside it", store.ErrInvalid, key)
 	case opts.MinRevision < 0:
-		err = fmt.Errorf("%w: negative revision %d", store.ErrInvalid, opts.MinRevision)
+		err = fault.CheckRevision(opts.MinRevision)
 	case opts.Consistent:
 		s, err = m.consistent(ctx, fromEtcd)
 	}

@@ -2,17 +2,23 @@ package mirror
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"sync/atomic"
+	"time"
 
 	"github.com/modrev-kv/modrev/store"
 	"github.com/modrev-kv/modrev/store/resource"
 )
 
+// An object that cannot be decoded is tried again, since a Transformer may only have
+// lost its key service for a moment. The pause doubles between these two.
+const firstRedecodePause, longestRedecodePause = 50 * time.Millisecond, 5 * time.Second
+
 // Indexes has, by the name of each index, a function that returns the values
 // under which an object is to be found. The functions must be safe for concurrent
-// use, and must neither change the object nor panic: they run on the View's goroutine.
+// use, and must not change the object. One that panics makes that object undecodable.
 type Indexes[T any] map[string]func(resource.Object[T]) []string
 
 // View holds the objects of a Collection, decoded and indexed, and follows a
@@ -53,15 +59,37 @@ func NewView[T any](m *Mirror, c *resource.Collection[T], indexes Indexes[T]) (*
 func (v *View[T]) follow(ctx context.Context) {
 	defer close(v.stopped)
 	defer v.stop()
+	pause, due := firstRedecodePause, time.Time{}
 	for {
 		old := v.current.Load()
-		s, changes, err := v.mirror.next(ctx, old.source, old.collection.Prefix())
-		if err != nil {
+		if old.failed.Len() == 0 {
+			pause, due = firstRedecodePause, time.Time{}
+		} else if due.IsZero() {
+			pause, due = min(2*pause, longestRedecodePause), time.Now().Add(pause)
+		}
+		next, err := v.next(ctx, old, due)
+		if errors.Is(err, context.DeadlineExceeded) {
+			next, due = old.retried(), time.Time{}
+		} else if err != nil {
 			return // it or the Mirror has stopped
 		}
-		v.current.Store(old.after(s, changes))
+		v.current.Store(next)
 		close(old.replaced)
 	}
+}
+
+// next waits for the contents that follow old, until due unless that is zero.
+func (v *View[T]) next(ctx context.Context, old *contents[T], due time.Time) (*contents[T], error) {
+	if !due.IsZero() {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadline(ctx, due)
+		defer cancel()
+	}
+	s, changes, err := v.mirror.next(ctx, old.source, old.collection.Prefix())
+	if err != nil {
+		return nil, err
+	}
+	return old.after(s, changes), nil
 }
 
 // Close stops the View, and leaves the Mirror open. Snapshots stay readable.
@@ -72,8 +100,17 @@ func (v *View[T]) Close() {
 }
 
 // Read returns the objects at one revision, which is no older than what the Mirror
-// itself would have answered. It copies nothing.
+// itself would have answered. It copies nothing. If some objects cannot be decoded, it
+// returns a Snapshot of the others, and an error that is a *resource.DecodeError for each.
 func (v *View[T]) Read(ctx context.Context, opts ReadOptions) (*Snapshot[T], error) {
+	s, err := v.read(ctx, opts)
+	if err != nil {
+		return nil, err
+	}
+	return s, v.mirror.annotate(s.contents.err())
+}
+
+func (v *View[T]) read(ctx context.Context, opts ReadOptions) (*Snapshot[T], error) {
 	if v.closed.Load() {
 		return nil, v.mirror.annotate(ErrClosed)
 	}

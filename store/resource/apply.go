@@ -75,9 +75,13 @@ func (c *Collection[T]) apply(ctx context.Context, ref Ref, old *record, wanted 
 		}
 		dropEmptyIdentity(wanted)
 	}
-	after, err := before.apply(ctx, c.cfg.Schema, wanted, opts.Manager, opts.Force)
+	// A quantity of 1000m must not conflict with the 1 that is stored for it.
+	if written, err := c.asTypeWrites(before.doc, wanted); err == nil { // or else the type needs the whole object
+		wanted = written
+	}
+	after, err := before.apply(ctx, c.schema, wanted, opts.Manager, opts.Force)
 	if err == nil {
-		err = c.checkResult(ctx, ref, before.doc, after.doc, apiVersion)
+		after.doc, err = c.finish(ctx, ref, before.doc, after.doc, apiVersion)
 	}
 	if err != nil || after.equal(before) {
 		return data, err

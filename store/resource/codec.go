@@ -3,6 +3,7 @@ package resource
 import (
 	"bytes"
 	"encoding/json"
+	"reflect"
 )
 
 // Codec turns values into stored bytes and back. It must be safe for
@@ -38,6 +39,17 @@ func (c *Collection[T]) decode(data []byte) (T, error) {
 	return c.cfg.Codec.Decode(data)
 }
 
+// plainJSON reports whether the codec is the default one.
+func (c *Collection[T]) plainJSON() bool {
+	_, isJSON := c.cfg.Codec.(jsonCodec[T])
+	return isJSON
+}
+
+// rawJSON reports whether values are stored byte for byte.
+func (c *Collection[T]) rawJSON() bool {
+	return reflect.TypeFor[T]() == reflect.TypeFor[json.RawMessage]()
+}
+
 type jsonCodec[T any] struct{}
 
 func (jsonCodec[T]) Encode(value T) ([]byte, error) {
@@ -59,10 +71,11 @@ func (jsonCodec[T]) Decode(data []byte) (value T, err error) {
 // unmarshalExactly is json.Unmarshal, but does not round a number to a float64
 // where the target has no type for it.
 func unmarshalExactly[T any](data []byte, target *T) error {
-	if !json.Valid(data) {
-		return json.Unmarshal(data, target) // for its SyntaxError
-	}
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	decoder.UseNumber()
-	return decoder.Decode(target)
+	err := decoder.Decode(target)
+	if (err != nil || decoder.InputOffset() < int64(len(data))) && !json.Valid(data) {
+		return json.Unmarshal(data, target) // for its SyntaxError
+	}
+	return err
 }

@@ -56,10 +56,12 @@ type Object[T any] struct {
 
 // Collection holds the objects of one resource. It is safe for concurrent use.
 type Collection[T any] struct {
-	store  *store.Store
-	cfg    Config[T]
-	prefix string // ends in a slash
-	shape  *shape // of T
+	store    *store.Store
+	cfg      Config[T]
+	prefix   string        // ends in a slash
+	shape    *shape        // of T
+	marshals bool          // T, or a type in it, has its own way to write itself
+	schema   *objectSchema // nil if there is none
 }
 
 // New returns the Collection that cfg describes. It makes no request.
@@ -86,7 +88,10 @@ func New[T any](s *store.Store, cfg Config[T]) (*Collection[T], error) {
 		cfg.Codec = jsonCodec[T]{}
 	}
 	prefix := strings.TrimSuffix(cfg.Root, "/") + "/" + cfg.Resource + "/"
-	return &Collection[T]{store: s, cfg: cfg, prefix: prefix, shape: shapeOf(reflect.TypeFor[T](), map[reflect.Type]*shape{})}, nil
+	shapes := map[reflect.Type]*shape{}
+	c := &Collection[T]{store: s, cfg: cfg, prefix: prefix, shape: shapeOf(reflect.TypeFor[T](), shapes), schema: newObjectSchema(cfg.Schema)}
+	c.marshals = anyMarshals(shapes) && !c.rawJSON()
+	return c, nil
 }
 
 func checkSegment(what, segment string) error {

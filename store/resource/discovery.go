@@ -128,7 +128,7 @@ func (d *Discovery) load(ctx context.Context) (*catalog, error) {
 			if err == nil && stored.Version == descriptorVersion {
 				c.descriptors = append(c.descriptors, stored.Descriptor)
 			} else if c.undecodable == nil {
-				c.undecodable = &DecodeError{Key: string(kv.Key), Err: cmp.Or(err, errUnknownVersion)}
+				c.undecodable = &DecodeError{Key: string(kv.Key), Err: cmp.Or[error](err, errUnknownVersion)}
 			}
 		}
 		d.cached.Store(c)

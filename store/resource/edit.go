@@ -7,6 +7,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/store"
 	"github.com/modrev-kv/modrev/txn"
@@ -31,6 +32,7 @@ func (c *Collection[T]) direct(ctx context.Context) editor {
 
 // record is the object that a write finds.
 type record struct {
+	ref   Ref
 	kv    *mvccpb.KeyValue
 	data  []byte // in the codec's terms
 	stale bool   // the Transformer wants it written again
@@ -51,7 +53,7 @@ func (c *Collection[T]) write(edit editor, verb string, ref Ref, opts WriteOptio
 	object.Revision, err = edit(key, opts.Guards, func(current *mvccpb.KeyValue) (*store.Edit, error) {
 		var old *record
 		if current != nil {
-			old = &record{kv: current}
+			old = &record{ref: ref, kv: current}
 			old.data, old.stale, old.err = c.fromStorage(current)
 		}
 		data, err := next(old)
@@ -97,8 +99,8 @@ func (r *record) isAlready(data []byte, opts WriteOptions) bool {
 // require checks that an object exists, at revision unless that is 0.
 func (c *Collection[T]) require(current *mvccpb.KeyValue, revision int64) error {
 	switch {
-	case revision < 0:
-		return invalid("negative revision %d", revision)
+	case revision < 0 && revision != current.GetModRevision(): // a placeholder is good in its own transaction
+		return fault.CheckRevision(revision)
 	case current == nil:
 		return ErrNotFound
 	case revision == 0 || revision == current.ModRevision:

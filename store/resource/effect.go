@@ -16,7 +16,7 @@ import (
 // views returns doc as the codec would store it again, and as encoding/json would.
 // They are nil if the two agree, for the codec is then as good as JSON.
 func (c *Collection[T]) views(doc document) (again, plain document, err error) {
-	if _, isJSON := c.cfg.Codec.(jsonCodec[T]); isJSON {
+	if c.plainJSON() {
 		return nil, nil, nil
 	}
 	value, again, err := c.readBack(doc)

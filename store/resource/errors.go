@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/store"
 )
 
@@ -19,8 +20,8 @@ var (
 	// ErrAmbiguous means that a name fits several resources.
 	ErrAmbiguous = errors.New("ambiguous")
 
-	errForeignKey     = errors.New("the key does not fit the layout")
-	errUnknownVersion = errors.New("its format version is unknown")
+	errForeignKey     = fault.Plain("the key does not fit the layout")
+	errUnknownVersion = fault.Plain("its format version is unknown")
 )
 
 // ConflictError reports that an object is not at the revision that a write
@@ -92,8 +93,8 @@ func (d redacted) Error() string {
 	if e, ok := errors.AsType[*json.UnmarshalTypeError](d.err); ok {
 		return fmt.Sprintf("field %q is not of type %v", e.Field, e.Type)
 	}
-	if errors.Is(d.err, errForeignKey) || errors.Is(d.err, errUnknownVersion) {
-		return d.err.Error()
+	if e, ok := errors.AsType[fault.Plain](d.err); ok {
+		return e.Error()
 	}
 	return fmt.Sprintf("%T, whose text is left out since it may quote a value", d.err)
 }

@@ -1,6 +1,9 @@
 package resource
 
 import (
+	"bytes"
+	"cmp"
+	"encoding/json"
 	"strconv"
 
 	"sigs.k8s.io/structured-merge-diff/v6/fieldpath"
@@ -109,4 +112,62 @@ func (c *Collection[T]) withResourceVersion(target document, old *record, p pars
 		metadataOf(patched)[resourceVersionName] = stored
 	}
 	return patched, err
+}
+
+// identity is what an Update may not change in an object of Kubernetes'.
+type identity struct {
+	APIVersion, Kind string
+	Metadata         struct{ Name, Namespace, UID, ResourceVersion string }
+}
+
+// identityOf reads as much of it as data has. It stops once it has all, which in an
+// object of Kubernetes' comes first.
+func identityOf(data []byte) (id identity) {
+	if !bytes.Contains(data, []byte(`"apiVersion"`)) {
+		return id
+	}
+	wanted := map[json.Token]any{"apiVersion": &id.APIVersion, "kind": &id.Kind, "metadata": &id.Metadata}
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	for _, err := decoder.Token(); err == nil && len(wanted) > 0; {
+		var name json.Token
+		if name, err = decoder.Token(); err == nil {
+			_ = decoder.Decode(cmp.Or[any](wanted[name], new(json.RawMessage))) // a field of another type stays empty
+			delete(wanted, name)
+		}
+	}
+	return id
+}
+
+// keepIdentity gives next the identity fields that it leaves empty, as a value does
+// that was built afresh. It also undoes any change to the resourceVersion, for which
+// an Update has Object.Revision.
+func keepIdentity(seen, next document) {
+	keep := func(from, to document, names ...string) {
+		for _, name := range names {
+			if was, had := from[name]; had && to != nil && isZero(to[name]) {
+				to[name] = was
+			}
+		}
+	}
+	if next["metadata"] == nil && metadataOf(seen) != nil {
+		next["metadata"] = document{}
+	}
+	delete(metadataOf(next), resourceVersionName)
+	keep(seen, next, "apiVersion", "kind")
+	keep(metadataOf(seen), metadataOf(next), "name", "namespace", "uid", resourceVersionName)
+	if _, had := seen["metadata"]; !had && metadataOf(next) != nil && len(metadataOf(next)) == 0 {
+		delete(next, "metadata")
+	}
+}
+
+// withoutResourceVersion returns a new object as it is to be stored.
+func withoutResourceVersion(data []byte) ([]byte, error) {
+	if identityOf(data).Metadata.ResourceVersion == "" {
+		return data, nil
+	}
+	if doc, _ := parseDocument("object", data); apiVersionOf(doc) != "" {
+		delete(metadataOf(doc), resourceVersionName)
+		return formatDocument(doc)
+	}
+	return data, nil
 }

@@ -1,6 +1,7 @@
 package resource
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
+	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/read"
 	"github.com/modrev-kv/modrev/store"
 )
@@ -36,7 +38,8 @@ type Page[T any] struct {
 	Continue    string // empty on the last page
 }
 
-// List returns one page of objects, in key order.
+// List returns one page of objects, in key order. If some cannot be decoded, it
+// returns the page with the others, and an error that is a *DecodeError for each.
 func (c *Collection[T]) List(ctx context.Context, opts ListOptions) (Page[T], error) {
 	return c.ListFunc(ctx, opts, func(Object[T]) bool { return true })
 }
@@ -45,12 +48,17 @@ func (c *Collection[T]) List(ctx context.Context, opts ListOptions) (Page[T], er
 // is full, which undecodable objects count towards. The last page may be empty,
 // and the one before a *store.ExpiredTokenError may be short.
 func (c *Collection[T]) ListFunc(ctx context.Context, opts ListOptions, keep func(Object[T]) bool) (Page[T], error) {
+	page, err := c.list(ctx, opts, keep)
+	return page, c.annotateScope("list", cmp.Or(err, fault.LeftOut(page.Undecodable)))
+}
+
+func (c *Collection[T]) list(ctx context.Context, opts ListOptions, keep func(Object[T]) bool) (Page[T], error) {
 	prefix, err := c.scope(opts.Namespace, opts.AllNamespaces)
 	if err == nil && keep == nil {
 		err = invalid("nil filter")
 	}
 	if err != nil {
-		return Page[T]{}, c.annotateScope("list", err)
+		return Page[T]{}, err
 	}
 	var page Page[T]
 	for next := opts.untyped(); ; {
@@ -58,7 +66,7 @@ func (c *Collection[T]) ListFunc(ctx context.Context, opts ListOptions, keep fun
 		if errors.Is(err, store.ErrCompacted) && page.Continue != "" {
 			return page, nil // the error's Resume would skip what is on this page
 		} else if err != nil {
-			return Page[T]{}, c.annotateScope("list", err)
+			return Page[T]{}, err
 		}
 		page.Revision, page.Continue = scanned.Revision, scanned.Continue
 		for i, kv := range scanned.Kvs {

@@ -32,7 +32,7 @@ func newUpdater(ctx context.Context) *merge.Updater {
 }
 
 // update returns m as manager has changed it to next.
-func (m *managed) update(ctx context.Context, schema *typed.ParseableType, next document, manager string) (*managed, error) {
+func (m *managed) update(ctx context.Context, schema *objectSchema, next document, manager string) (*managed, error) {
 	after := m.with(next)
 	t, live, err := after.prepare(schema, m.doc)
 	if errors.Is(err, store.ErrInvalid) && schema != nil { // or else no write could make it fit
@@ -61,7 +61,7 @@ func (m *managed) adopt(sets fieldpath.ManagedFields, id string) {
 }
 
 // apply returns m after manager has applied wanted, which it may change.
-func (m *managed) apply(ctx context.Context, schema *typed.ParseableType, wanted document, manager string, force bool) (after *managed, err error) {
+func (m *managed) apply(ctx context.Context, schema *objectSchema, wanted document, manager string, force bool) (after *managed, err error) {
 	after = m.with(m.doc)
 	if len(m.sets) == 0 { // what is there already belongs to someone
 		if after, err = m.with(document{}).update(ctx, schema, m.doc, "before-first-apply"); err != nil {

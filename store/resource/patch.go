@@ -112,26 +112,32 @@ func (c *Collection[T]) patch(ctx context.Context, ref Ref, opts WriteOptions, p
 		case !equal(u.storedOwners, owners):
 			u.editedOwners = owners
 		}
-		if err := c.checkResult(ctx, ref, u.stored, u.next, u.apiVersion); err != nil {
+		if u.next, err = c.finish(ctx, ref, u.stored, u.next, u.apiVersion); err != nil {
 			return nil, err
 		}
-		return u.track(ctx, c.cfg.Schema, old.data, opts.Manager)
+		if u.editedOwners == nil && equal(u.stored, u.next) {
+			return old.data, nil
+		}
+		return u.track(ctx, c.schema, old.data, opts.Manager)
 	})
 }
 
-// checkResult refuses what a patch or Apply has made of an object, if the type
-// would not see that as it was meant. Neither has its managedFields.
-func (c *Collection[T]) checkResult(ctx context.Context, ref Ref, before, after document, apiVersion string) error {
+// finish returns what to store for the result of a patch or an Apply. It refuses one
+// that the type would not see as it was meant. Neither object has its managedFields.
+func (c *Collection[T]) finish(ctx context.Context, ref Ref, before, after document, apiVersion string) (document, error) {
 	if !nestsWithin(after, maxDepth) {
-		return tooDeep("result")
+		return nil, tooDeep("result")
 	}
 	if apiVersion != "" {
 		if err := checkIdentity(ref, before, after); err != nil {
-			return err
+			return nil, err
 		}
 	}
 	if err := cmp.Or(ctx.Err(), c.shape.checkSpellings(after)); err != nil {
-		return err
+		return nil, err
 	}
-	return c.checkCodecKeeps(before, after)
+	if err := c.checkCodecKeeps(before, after); err != nil {
+		return nil, err
+	}
+	return c.asTypeWrites(before, after)
 }

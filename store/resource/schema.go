@@ -1,7 +1,9 @@
 package resource
 
 import (
+	"encoding/json"
 	"errors"
+	"hash/crc32"
 	"slices"
 	"strings"
 
@@ -13,17 +15,61 @@ import (
 // An object's owners may have been recorded with a schema, or without one. This
 // file lets a Collection of either kind carry on from both.
 
+// objectSchema is a Collection's schema, in two forms. A number that neither an int64
+// nor a float64 holds is a string in a document, so objects are checked against the
+// given schema, and merged by a copy in which any scalar passes for a number.
+type objectSchema struct{ given, merging typed.ParseableType }
+
+func newObjectSchema(given *typed.ParseableType) *objectSchema {
+	if given == nil {
+		return nil
+	}
+	merging := typed.ParseableType{Schema: &schema.Schema{Types: slices.Clone(given.Schema.Types)}, TypeRef: given.TypeRef}
+	loosenNumbers(&merging.TypeRef.Inlined)
+	for i := range merging.Schema.Types {
+		loosenNumbers(&merging.Schema.Types[i].Atom)
+	}
+	return &objectSchema{*given, merging}
+}
+
+// loosenNumbers makes the numbers in a untyped, in copies of what a refers to.
+func loosenNumbers(a *schema.Atom) {
+	if a.Scalar != nil && *a.Scalar == schema.Numeric {
+		a.Scalar = new(schema.Untyped)
+	}
+	if a.List != nil {
+		a.List = new(*a.List)
+		loosenNumbers(&a.List.ElementType.Inlined)
+	}
+	if m := a.Map; m != nil {
+		a.Map = &schema.Map{Fields: slices.Clone(m.Fields), Unions: m.Unions, ElementType: m.ElementType, ElementRelationship: m.ElementRelationship}
+		loosenNumbers(&a.Map.ElementType.Inlined)
+		for i := range a.Fields {
+			loosenNumbers(&a.Fields[i].Type.Inlined)
+		}
+	}
+}
+
+// standIn returns a number for an exact one, and most likely another for each.
+func standIn(leaf any) any {
+	if number, ok := toJSONNumber(leaf).(json.Number); ok {
+		return float64(crc32.ChecksumIEEE([]byte(number))) + 0.5
+	}
+	return leaf
+}
+
 // objectType says how the values of one object merge.
 type objectType struct {
 	typed.ParseableType
-	listsMerge bool // some may, by their items
+	strict     *typed.ParseableType // what they must fit, if that is narrower
+	listsMerge bool                 // some may, by their items
 }
 
 // prepare returns the type of m's object and stored as a value of it, and fits
 // m's owners to that.
-func (m *managed) prepare(given *typed.ParseableType, stored document) (t objectType, live *typed.TypedValue, err error) {
-	if given != nil {
-		t = objectType{*given, true}
+func (m *managed) prepare(s *objectSchema, stored document) (t objectType, live *typed.TypedValue, err error) {
+	if s != nil {
+		t = objectType{s.merging, &s.given, true}
 	} else {
 		t.Schema = typed.DeducedParseableType.Schema
 		t.TypeRef, t.listsMerge = inferType([]*fieldpath.Set{m.union("")})
@@ -40,6 +86,9 @@ func (t objectType) parse(what string, doc document, opts ...typed.ValidationOpt
 		return nil, err
 	}
 	value, err := t.FromUnstructured(doc, opts...)
+	if err == nil && t.strict != nil {
+		_, err = t.strict.FromUnstructured(mapLeaves(doc, standIn), opts...)
+	}
 	if problems, ok := errors.AsType[typed.ValidationErrors](err); ok {
 		problem := "has the wrong type, or an item without a key" // the library's words may quote the value
 		switch message := problems[0].ErrorMessage; {

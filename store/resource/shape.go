@@ -2,6 +2,8 @@ package resource
 
 import (
 	"cmp"
+	"encoding"
+	"encoding/json"
 	"maps"
 	"reflect"
 	"slices"
@@ -15,10 +17,18 @@ import (
 type shape struct {
 	exact, folded map[string]*field // of a struct
 	elem          *shape            // of a map, a slice or an array
+
+	marshals bool            // the type has a MarshalJSON or a MarshalText of its own
+	hidden   map[string]bool // the folded names of the fields that only such a method can write
 }
 
 // field is one of a struct's. Its address is its identity.
-type field struct{ shape *shape }
+type field struct {
+	shape *shape
+	kind  reflect.Kind
+}
+
+func (f *field) isStruct() bool { return f != nil && f.kind == reflect.Struct }
 
 func fold(name string) string { return strings.ToLower(strings.ToUpper(name)) }
 
@@ -34,7 +44,8 @@ func shapeOf(t reflect.Type, known map[reflect.Type]*shape) *shape {
 	if s := known[t]; s != nil {
 		return s
 	}
-	s := &shape{}
+	methods := reflect.PointerTo(t)
+	s := &shape{marshals: methods.Implements(reflect.TypeFor[json.Marshaler]()) || methods.Implements(reflect.TypeFor[encoding.TextMarshaler]())}
 	known[t] = s
 	switch t.Kind() {
 	case reflect.Map, reflect.Slice, reflect.Array:
@@ -42,15 +53,17 @@ func shapeOf(t reflect.Type, known map[reflect.Type]*shape) *shape {
 	case reflect.Struct:
 		s.addFields(t, known)
 	default:
-		delete(known, t)
-		return nil
+		if !s.marshals {
+			delete(known, t)
+			return nil
+		}
 	}
 	return s
 }
 
 // addFields takes t's own fields before those of the structs that it embeds.
 func (s *shape) addFields(t reflect.Type, known map[reflect.Type]*shape) {
-	s.exact, s.folded = map[string]*field{}, map[string]*field{}
+	s.exact, s.folded, s.hidden = map[string]*field{}, map[string]*field{}, map[string]bool{}
 	queued := map[reflect.Type]bool{t: true}
 	for queue := []reflect.Type{t}; len(queue) > 0; queue = queue[1:] {
 		for f := range queue[0].Fields() {
@@ -59,12 +72,19 @@ func (s *shape) addFields(t reflect.Type, known map[reflect.Type]*shape) {
 				if !queued[inner] {
 					queued[inner], queue = true, append(queue, inner)
 				}
-			} else if name = cmp.Or(name, f.Name); f.IsExported() && f.Tag.Get("json") != "-" && s.exact[name] == nil {
-				s.exact[name] = &field{shapeOf(f.Type, known)}
+			} else if !f.IsExported() || f.Tag.Get("json") == "-" {
+				s.hidden[fold(f.Name)] = true
+			} else if name = cmp.Or(name, f.Name); s.exact[name] == nil {
+				s.exact[name] = &field{shapeOf(f.Type, known), f.Type.Kind()}
 				s.folded[fold(name)] = cmp.Or(s.folded[fold(name)], s.exact[name])
 			}
 		}
 	}
+}
+
+// anyMarshals reports whether any of the shapes is of a type that writes itself.
+func anyMarshals(known map[reflect.Type]*shape) bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(known)), func(s *shape) bool { return s.marshals })
 }
 
 // field returns nil for a name that the type does not declare.

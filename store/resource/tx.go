@@ -1,8 +1,11 @@
 package resource
 
 import (
+	"errors"
+
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
+	transaction "github.com/modrev-kv/modrev/internal/update"
 	"github.com/modrev-kv/modrev/store"
 	"github.com/modrev-kv/modrev/txn"
 )
@@ -10,15 +13,18 @@ import (
 // Tx is a Collection inside a transaction, which any number of Collections on
 // the same Store can share. Its calls mean what the Collection's do, but their
 // writes wait for the transaction's end. An object that was written has a
-// placeholder for its Revision, which is good for the rest of the transaction.
-// A call's guards see the transaction's earlier writes too.
+// placeholder for its Revision, which is good for the rest of the transaction and
+// ErrInvalid anywhere else. A call's guards see the transaction's earlier writes too.
+//
+// ErrNotFound, ErrAlreadyExists and ErrConflict are answers that the function may act
+// on. After a write has failed in any other way, the transaction writes nothing.
 type Tx[T any] struct {
 	c  *Collection[T]
-	tx *store.Tx
+	tx *transaction.Tx
 }
 
-// In returns the Collection inside tx, from store.Store.Transact.
-func (c *Collection[T]) In(tx *store.Tx) Tx[T] { return Tx[T]{c, tx} }
+// In returns the Collection inside tx, which is from the Transact of its own Store.
+func (c *Collection[T]) In(tx *store.Tx) Tx[T] { return Tx[T]{c, (*transaction.Handle)(tx).Tx()} }
 
 // Get returns an object, or ErrNotFound.
 func (t Tx[T]) Get(ref Ref) (Object[T], error) {
@@ -26,7 +32,7 @@ func (t Tx[T]) Get(ref Ref) (Object[T], error) {
 	if err != nil {
 		return Object[T]{}, t.c.annotate("get", ref, err)
 	}
-	kv, err := t.tx.Get(key)
+	kv, err := t.get(key)
 	if err != nil {
 		return Object[T]{}, t.c.annotate("get", ref, err)
 	}
@@ -34,35 +40,55 @@ func (t Tx[T]) Get(ref Ref) (Object[T], error) {
 	return object, t.c.annotate("get", ref, err)
 }
 
+func (t Tx[T]) get(key string) (*mvccpb.KeyValue, error) {
+	if err := t.tx.RequireStore(t.c.store); err != nil {
+		return nil, err
+	}
+	return t.tx.Get(key)
+}
+
 // Lookup is Get for an object that may be absent, which is then no error.
 func (t Tx[T]) Lookup(ref Ref) (object Object[T], found bool, err error) { return ifFound(t.Get(ref)) }
 
 // Create adds an object, or fails with ErrAlreadyExists.
 func (t Tx[T]) Create(ref Ref, value T, opts WriteOptions) (Object[T], error) {
-	return t.c.create(t.edit, ref, value, opts)
+	object, err := t.c.create(t.edit, ref, value, opts)
+	return object, t.wrote(err)
 }
 
-// Update replaces an object that is at object.Revision, or fails with a
+// Update changes an object that is at object.Revision, or fails with a
 // *ConflictError or ErrNotFound. The object keeps its expiry and its owners.
 func (t Tx[T]) Update(object Object[T], opts WriteOptions) (Object[T], error) {
-	return t.c.update(t.edit, object, opts)
+	object, err := t.c.update(t.edit, object, opts)
+	return object, t.wrote(err)
 }
 
 // Delete removes an object, or fails with ErrNotFound or a *ConflictError.
-func (t Tx[T]) Delete(ref Ref, opts DeleteOptions) error { return t.c.delete(t.edit, ref, opts) }
+func (t Tx[T]) Delete(ref Ref, opts DeleteOptions) error {
+	return t.wrote(t.c.delete(t.edit, ref, opts))
+}
+
+// wrote returns the error of a write, and fails the transaction unless that is an answer.
+func (t Tx[T]) wrote(err error) error {
+	cause := errors.Unwrap(err)                                                                                                 // not the whole chain, where a Transformer's error could pass for an answer
+	if _, conflict := cause.(*ConflictError[T]); err != nil && !conflict && cause != ErrNotFound && cause != ErrAlreadyExists { //nolint:errorlint // as above
+		_ = t.tx.Fail(err)
+	}
+	return err
+}
 
 // edit is an editor. It reads the guards' keys, so they still hold at the commit.
 func (t Tx[T]) edit(key string, guards []txn.Guard, change func(*mvccpb.KeyValue) (*store.Edit, error)) (int64, error) {
 	for _, g := range guards {
-		kv, err := t.tx.Get(g.Key)
-		if err == nil {
+		kv, err := t.get(g.Key)
+		if err == nil && g.ModRevision != kv.GetModRevision() { // Check would refuse a placeholder that matches
 			err = g.Check(kv)
 		}
 		if err != nil {
 			return 0, err
 		}
 	}
-	kv, err := t.tx.Get(key)
+	kv, err := t.get(key)
 	if err != nil {
 		return 0, err
 	}
@@ -70,9 +96,9 @@ func (t Tx[T]) edit(key string, guards []txn.Guard, change func(*mvccpb.KeyValue
 	if err != nil || edit == nil {
 		return kv.GetModRevision(), err
 	}
-	if err := t.tx.Write(key, *edit); err != nil {
+	if err := t.tx.Write(key, transaction.Edit(*edit)); err != nil {
 		return 0, err
 	}
-	kv, err = t.tx.Get(key)
+	kv, err = t.get(key)
 	return kv.GetModRevision(), err
 }

@@ -1,6 +1,7 @@
 package resource
 
 import (
+	"cmp"
 	"context"
 	"iter"
 
@@ -32,9 +33,11 @@ type Event[T any] struct {
 	Type   EventType
 	Object Object[T] // for Deleted, only its Ref and Revision
 	// Previous is the object before the change, if WatchOptions asked for it. It is
-	// nil for Added, and if it cannot be decoded.
+	// nil for Added.
 	Previous *Object[T]
-	Err      error // Object's *DecodeError, which does not end the watch
+	// Err is the *DecodeError of Object, or else of Previous, which is then nil. It
+	// does not end the watch.
+	Err error
 }
 
 // Changes is one whole revision, or with no events a progress mark.
@@ -73,6 +76,8 @@ func (c *Collection[T]) event(e *mvccpb.Event) Event[T] {
 	event.Object, event.Err = read(e.Kv)
 	if previous, err := c.Decode(e.PrevKv); err == nil {
 		event.Previous = &previous
+	} else if e.PrevKv != nil {
+		event.Err = cmp.Or(event.Err, err)
 	}
 	return event
 }

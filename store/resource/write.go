@@ -45,25 +45,34 @@ func (c *Collection[T]) create(edit editor, ref Ref, value T, opts WriteOptions)
 		if old != nil {
 			return nil, ErrAlreadyExists
 		}
-		return c.encode(value)
+		data, err := c.encode(value)
+		if err != nil || c.rawJSON() {
+			return data, err
+		}
+		return withoutResourceVersion(data)
 	})
 }
 
-// Update replaces an object that is still at object.Revision, or fails with a
-// *ConflictError or ErrNotFound. Fields that T does not declare are lost.
+// Update changes an object that is still at object.Revision to object.Value, or fails
+// with a *ConflictError or ErrNotFound. Stored fields that T does not declare stay. If
+// a list item has some, and it cannot be told what became of it, the write is ErrInvalid.
 func (c *Collection[T]) Update(ctx context.Context, object Object[T], opts WriteOptions) (Object[T], error) {
 	return c.update(c.direct(ctx), object, opts)
 }
 
 func (c *Collection[T]) update(edit editor, object Object[T], opts WriteOptions) (Object[T], error) {
 	return c.write(edit, "update", object.Ref, opts, func(old *record) ([]byte, error) {
-		if object.Revision <= 0 {
+		if object.Revision == 0 {
 			return nil, invalid("the object has no revision")
 		}
 		if err := c.requireData(old, object.Revision); err != nil {
 			return nil, err
 		}
-		return c.replace(old.data, object.Value, opts.Manager)
+		var seen []byte
+		if stored, err := c.decode(bytes.Clone(old.data)); err == nil { // or else the caller is mending it
+			seen, _ = c.encode(stored)
+		}
+		return c.replace(old, seen, object.Value, opts.Manager)
 	})
 }
 
@@ -83,10 +92,12 @@ func (c *Collection[T]) Modify(ctx context.Context, ref Ref, change func(value *
 		if err != nil {
 			return nil, &DecodeError{Key: string(old.kv.Key), Err: err}
 		}
+		seen, _ := c.encode(value) // if that fails, change must mend the value
+		seen = bytes.Clone(seen)   // the value may share this too
 		if err := change(&value); err != nil {
 			return nil, err
 		}
-		return c.replace(old.data, value, opts.Manager)
+		return c.replace(old, seen, value, opts.Manager)
 	})
 }
 
