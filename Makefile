@@ -104,7 +104,7 @@ interop: ## against the kube-apiserver on PATH
 	@command -v kube-apiserver >/dev/null || { echo "make interop needs kube-apiserver on PATH"; exit 1; }
 	$(KUBE_TEST) $(RACE) -v -run Interop
 
-apicheck: ## fail on an incompatible API change since BASE=<commit>
+apicheck: ## fail on an unlisted break of the API since BASE=<commit>
 	@test -n "$(BASE)" || { echo "usage: make apicheck BASE=<commit>"; exit 1; }
 	GOBIN=$(BIN) go install golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)
 	PATH="$(BIN):$$PATH" .ci/apicheck $(BASE) . $(APISERVER)

@@ -143,7 +143,9 @@ var _ = func(ctx context.Context, s *store.Store, hostname string) error {
 	}
 	defer func() { _ = session.Close(ctx) }() // deletes its keys, also if ctx has ended
 
-	if _, err := s.OptimisticPut(ctx, "/nodes/"+hostname, nil, 0, store.PutOptions{LeaseID: session.ID()}); err != nil {
+	// A key that this process left before a restart may still be there, on its old lease.
+	register := func(*mvccpb.KeyValue) (*store.Edit, error) { return &store.Edit{LeaseID: session.ID()}, nil }
+	if _, err := s.Update(ctx, "/nodes/"+hostname, register, store.UpdateOptions{}); err != nil {
 		return err
 	}
 	<-session.Context().Done() // context.Cause says why it ended
