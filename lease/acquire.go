@@ -10,8 +10,8 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/watch"
 )
 
@@ -21,10 +21,12 @@ import (
 func (r *Registry) Acquire(ctx context.Context, name, holder string, d time.Duration) (*Hold, error) {
 	var t tenure
 	var crowd crowd
-	err := rpc.Unbounded.Repeat(ctx, func() (again bool, err error) {
+	err := conn.Unbounded.Repeat(ctx, func() (again bool, err error) {
 		t, err = r.createWhenFree(ctx, name, holder, d, &crowd)
 		if err == nil {
-			t, err = r.refresh(ctx, t)
+			if t.grant, err = r.store().Leases.Refresh(ctx, t.grant); err != nil {
+				r.discard(ctx, t.grant.ID)
+			}
 		}
 		return errors.Is(err, ErrLost) || errors.Is(err, ErrUnavailable) && ctx.Err() == nil, err
 	})
@@ -53,19 +55,6 @@ func (r *Registry) createWhenFree(ctx context.Context, name, holder string, d ti
 	}
 }
 
-// refresh renews a tenure that took long to begin, or gives it up.
-func (r *Registry) refresh(ctx context.Context, t tenure) (tenure, error) {
-	if time.Since(t.sent) <= t.Duration/renewEvery {
-		return t, nil
-	}
-	var err error
-	t.sent, err = r.renewOnce(ctx, t.etcdLease, t.Duration)
-	if err != nil {
-		r.discard(ctx, t.etcdLease)
-	}
-	return t, err
-}
-
 // awaitTurn returns nil once it is time for another attempt: the lease, held at
 // the given revision, has been free for the crowd's delay, or may have.
 func (r *Registry) awaitTurn(ctx context.Context, name string, after int64, c *crowd) error {
@@ -91,8 +80,8 @@ func (r *Registry) awaitTurn(ctx context.Context, name string, after int64, c *c
 // watchTenure shows each change of name's tenure key after the given revision to
 // more. It returns nil once more returns false, or changes may have been missed.
 func (r *Registry) watchTenure(ctx context.Context, name string, after int64, more func(*mvccpb.Event) bool) error {
-	w := watch.Watch{Range: watch.Range{Key: r.tenureKey(name)}, After: after}
-	err := r.conn.Watches.Run(ctx, w, func(_ int64, events []*mvccpb.Event) bool { return more(events[len(events)-1]) })
+	w := watch.Watch{Range: watch.Range{Key: r.tenureKey(name)}, After: after, Permitted: true}
+	err := r.store().Watches.Run(ctx, w, func(_ int64, events []*mvccpb.Event) bool { return more(events[len(events)-1]) })
 	if errors.Is(err, fault.ErrCompacted) || errors.Is(err, fault.ErrFutureRevision) {
 		return nil
 	}

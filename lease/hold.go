@@ -7,6 +7,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/leasing"
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
@@ -15,7 +16,7 @@ import (
 type Hold struct {
 	// Only the keeper's renewals decide how long the Hold stands. Storing
 	// RenewTime and watching the tenure can end it early, but never delay those.
-	keeper   *keeper
+	keeper   *leasing.Keeper
 	registry *Registry
 	lease    atomic.Pointer[Lease]
 }
@@ -31,20 +32,18 @@ func (r *Registry) Keep(ctx context.Context, l Lease) (*Hold, error) {
 }
 
 func (r *Registry) hold(ctx context.Context, t tenure) *Hold {
-	k := r.newKeeper(ctx, t.etcdLease, t.Duration, t.sent, func(err error) error { return annotate("hold", t.Name, err) })
-	h := &Hold{keeper: k, registry: r}
+	h, store := &Hold{registry: r}, r.store()
 	h.lease.Store(&t.Lease)
-	r.metrics.Holds(k.ctx, 1)
+	store.Metrics.Holds(ctx, 1)
+	h.keeper = store.Leases.Keep(ctx, t.grant, func(err error) error { return annotate("hold", t.Name, err) }, func(loss error) {
+		ctx := context.WithoutCancel(ctx)
+		if store.Metrics.Holds(ctx, -1); loss != nil {
+			store.Metrics.Count(ctx, telemetry.LeaseLoss)
+			store.Log.Warn("lease lost", "lease", fault.Key(t.Name), "cause", loss)
+		}
+	})
 	go h.stampLoop()
 	go h.watchLoop()
-	go func() {
-		k.run()
-		r.metrics.Holds(k.ctx, -1)
-		if k.lost() {
-			r.metrics.Count(k.ctx, telemetry.LeaseLoss)
-			r.log.Warn("lease lost", "lease", fault.Key(t.Name), "cause", context.Cause(k.ctx))
-		}
-	}()
 	return h
 }
 
@@ -54,25 +53,26 @@ func (h *Hold) Lease() Lease { return *h.lease.Load() }
 // Context ends when the Hold does. Its context.Cause is ErrLost if the tenure
 // is known to have ended, ErrUnavailable if it could not be renewed in time,
 // ErrReleased or ErrClosed.
-func (h *Hold) Context() context.Context { return h.keeper.ctx }
+func (h *Hold) Context() context.Context { return h.keeper.Context() }
 
 // Valid reports whether the Hold stands. It looks at the clock, so it is right
 // even when the process has just woken and Context has not ended yet.
-func (h *Hold) Valid() bool { return h.keeper.valid() }
+func (h *Hold) Valid() bool { return h.keeper.Valid() }
 
 // Release ends the Hold, and then the tenure if it still stands, so that a
 // waiter takes over at once. If ctx has ended, or derives from the Hold's, it
 // goes on for up to 5 seconds, or until a deadline of ctx that is still to come.
-// It may be called again, and after a loss.
+// It never waits for longer than the tenure would last anyway, or a second. It may be
+// called again, and after a loss.
 func (h *Hold) Release(ctx context.Context) error {
-	return annotate("release", h.Lease().Name, h.keeper.release(ctx))
+	return annotate("release", h.Lease().Name, h.keeper.Release(ctx))
 }
 
 // stampLoop stores RenewTime after each renewal.
 func (h *Hold) stampLoop() {
 	for {
 		select {
-		case <-h.keeper.renewed:
+		case <-h.keeper.Renewed:
 		case <-h.Context().Done():
 			return
 		}
@@ -84,7 +84,7 @@ func (h *Hold) stampLoop() {
 		if err == nil {
 			h.lease.Store(&l)
 		}
-		h.keeper.endIfFinal(err)
+		h.keeper.EndIfFinal(err)
 	}
 }
 
@@ -98,7 +98,7 @@ func (h *Hold) watchLoop() {
 			s, err = h.registry.readTenure(h.Context(), l)
 		}
 		if err != nil {
-			h.keeper.endIfFinal(err) // after any other error, renewals still notice a loss
+			h.keeper.EndIfFinal(err) // after any other error, renewals still notice a loss
 			return
 		}
 		after = s.revision

@@ -1,7 +1,5 @@
-// Package lease builds three things on etcd leases: named leases, which are the
-// equivalent of Kubernetes' coordination Lease, sessions, and a pool for keys
-// with a TTL. Most programs reach them through Store.Leases, Store.NewSession
-// and PutOptions.TTL.
+// Package lease has named leases, which are the equivalent of Kubernetes'
+// coordination Lease, and sessions. They come from Store.Leases and Store.NewSession.
 //
 // Holding a lease by the clock is only advice, since a process can be paused
 // at any moment. What excludes a deposed holder is [Lease.Guard] on its writes
@@ -10,13 +8,11 @@ package lease
 
 import (
 	"errors"
-	"log/slog"
 	"math"
 	"time"
 
-	"go.opentelemetry.io/otel/metric"
-
 	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/leasing"
 	"github.com/modrev-kv/modrev/txn"
 )
 
@@ -26,10 +22,10 @@ var (
 	// ErrNotFound means that the lease was never created, or was deleted.
 	ErrNotFound = errors.New("lease not found")
 	// ErrLost means that the tenure, or the lease of a Session, has ended.
-	ErrLost = errors.New("lease lost")
+	ErrLost = leasing.ErrLost
 	// ErrReleased is the cause with which Release ends a Hold's context, and
 	// Close a Session's.
-	ErrReleased = errors.New("lease released")
+	ErrReleased = leasing.ErrReleased
 )
 
 // The classes of error, for errors.Is. They are the values that package store
@@ -42,16 +38,6 @@ var (
 	ErrOutcomeUnknown = fault.ErrOutcomeUnknown
 	ErrClosed         = fault.ErrClosed
 )
-
-// Config configures a Registry, a Session or a Pool. The zero value is ready to use.
-type Config struct {
-	// Closed, when it is closed, ends every Hold and Session with ErrClosed.
-	Closed <-chan struct{}
-	// Logger, if not nil, is told of Holds and Sessions that are lost.
-	Logger *slog.Logger
-	// MeterProvider, if not nil, receives metrics.
-	MeterProvider metric.MeterProvider
-}
 
 // Lease describes a named lease at one moment. A tenure is one holder's
 // unbroken possession of it.

@@ -13,33 +13,31 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"google.golang.org/grpc"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/hidden"
+	"github.com/modrev-kv/modrev/internal/leasing"
+	"github.com/modrev-kv/modrev/internal/parts"
 	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/txn"
 )
 
 // Registry is a namespace of named leases, kept under one key prefix. It is
 // safe for concurrent use. A name is not empty and holds no slash.
-type Registry struct {
-	*services
-	kv        pb.KVClient
-	committer *txn.Committer
-	prefix    string
-}
+type Registry struct{ wiring }
 
-// NewRegistry returns the Registry under prefix. conn must never resend a call.
-func NewRegistry(conn grpc.ClientConnInterface, prefix string, cfg Config) *Registry {
-	return &Registry{
-		services: newServices(conn, cfg), kv: pb.NewKVClient(rpc.Retrying{ClientConnInterface: conn}), prefix: prefix,
-		// Without receipts: a tenure's own etcd lease settles its outcome.
-		committer: txn.NewCommitter(conn, txn.Config{}),
-	}
-}
+type wiring = hidden.Field[parts.Under]
 
-func (r *Registry) recordKey(name string) string { return r.prefix + name + recordSuffix }
-func (r *Registry) tenureKey(name string) string { return r.prefix + name + tenureSuffix }
+func (r *Registry) store() *parts.Under { return hidden.Of(r) }
+
+func (r *Registry) recordKey(name string) string { return r.store().Prefix + name + recordSuffix }
+func (r *Registry) tenureKey(name string) string { return r.store().Prefix + name + tenureSuffix }
+
+// commit goes without a receipt, since a tenure's own etcd lease settles its outcome.
+func (r *Registry) commit(ctx context.Context, request txn.Request) (txn.Result, error) {
+	return r.store().Committer.CommitBare(ctx, request)
+}
 
 func annotate(verb, name string, err error) error {
 	if err == nil {
@@ -52,7 +50,7 @@ func (r *Registry) read(ctx context.Context, name string) (state, error) {
 	if name == "" || strings.Contains(name, "/") {
 		return state{}, fault.Invalid("a lease's name must not be empty or hold a slash")
 	}
-	reply, err := r.kv.Txn(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{
+	reply, err := r.store().KV.Txn(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{
 		rpc.RangeOp(&pb.RangeRequest{Key: []byte(r.recordKey(name))}),
 		rpc.RangeOp(&pb.RangeRequest{Key: []byte(r.tenureKey(name))}),
 	}})
@@ -93,14 +91,14 @@ func (r *Registry) Get(ctx context.Context, name string) (Lease, error) {
 // List returns every lease, held or free, at one revision and in order of
 // name. If some records cannot be decoded, it returns the others and an error.
 func (r *Registry) List(ctx context.Context) ([]Lease, error) {
-	start, end := rpc.PrefixRange(r.prefix)
-	reply, err := r.kv.Range(ctx, &pb.RangeRequest{Key: []byte(start), RangeEnd: []byte(end)})
+	start, end := rpc.PrefixRange(r.store().Prefix)
+	reply, err := r.store().KV.Range(ctx, &pb.RangeRequest{Key: []byte(start), RangeEnd: []byte(end)})
 	if err != nil {
-		return nil, fmt.Errorf("modrev: list leases under %s: %w", fault.Key(r.prefix), err)
+		return nil, fmt.Errorf("modrev: list leases under %s: %w", fault.Key(r.store().Prefix), err)
 	}
 	states := map[string]state{}
 	for _, kv := range reply.Kvs {
-		name, _, _ := strings.Cut(string(kv.Key[len(r.prefix):]), "/")
+		name, _, _ := strings.Cut(string(kv.Key[len(r.store().Prefix):]), "/")
 		s := states[name]
 		switch string(kv.Key) {
 		case r.recordKey(name):
@@ -136,7 +134,7 @@ var errOutrun = errors.New("who was quicker")
 
 // create also returns the revision at which it found the lease held.
 func (r *Registry) create(ctx context.Context, name, holder string, d time.Duration) (tenure, int64, error) {
-	if err := errors.Join(checkHolder(holder), rpc.CheckTTL(d)); err != nil {
+	if err := errors.Join(checkHolder(holder), leasing.CheckTTL(d)); err != nil {
 		return tenure{}, 0, err
 	}
 	s, err := r.read(ctx, name)
@@ -144,7 +142,7 @@ func (r *Registry) create(ctx context.Context, name, holder string, d time.Durat
 		return tenure{}, 0, err
 	}
 	seenAt, wasFree := s.revision, s.tenure == nil
-	t, err := r.begin(ctx, s, holder, rpc.RoundUpTTL(d), func(s state) error {
+	t, err := r.begin(ctx, s, holder, leasing.RoundUpTTL(d), func(s state) error {
 		seenAt = s.revision
 		if s.tenure == nil {
 			return nil
@@ -209,17 +207,16 @@ func (r *Registry) renew(ctx context.Context, l Lease) (tenure, error) {
 	if err != nil {
 		return tenure{}, err
 	}
-	t := tenure{etcdLease: s.etcdLease()}
-	t.Lease, err = s.lease()
-	if err != nil {
+	if l, err = s.lease(); err != nil {
 		return tenure{}, err
 	}
-	t.sent, err = r.renewOnce(ctx, t.etcdLease, t.Duration)
+	renewal, err := r.store().Leases.Renew(ctx, s.etcdLease(), l.Duration)
 	if err != nil {
-		return tenure{}, err
+		return tenure{}, leasing.Lost(err)
 	}
+	t := tenure{l, leasing.Grant{ID: s.etcdLease(), TTL: l.Duration, Sent: renewal.Sent}}
 	// RenewTime must not use up the time that the renewal has won.
-	ctx, cancel := context.WithTimeout(ctx, min(max(t.Duration/5, 400*time.Millisecond), rpc.Patience))
+	ctx, cancel := context.WithTimeout(ctx, min(max(t.Duration/5, 400*time.Millisecond), conn.Patience))
 	defer cancel()
 	t.Lease, err = r.stamp(ctx, s, t.Lease)
 	return t, err
@@ -230,7 +227,7 @@ func (r *Registry) renew(ctx context.Context, l Lease) (tenure, error) {
 func (r *Registry) stamp(ctx context.Context, s state, l Lease) (Lease, error) {
 	stamped := l
 	stamped.RenewTime = now()
-	result, err := r.committer.Commit(ctx, txn.Request{
+	result, err := r.commit(ctx, txn.Request{
 		Guards: []txn.Guard{l.Guard()},
 		Writes: []txn.Write{{Key: r.recordKey(l.Name), Value: encodeRecord(stamped), ExpectedRevision: s.record.GetModRevision()}},
 	})
@@ -254,7 +251,7 @@ func (r *Registry) delete(ctx context.Context, name string) error {
 	remove := func(key string, kv *mvccpb.KeyValue) txn.Write {
 		return txn.Write{Key: key, Delete: true, ExpectedRevision: kv.GetModRevision()}
 	}
-	return rpc.Bounded.Repeat(ctx, func() (again bool, _ error) {
+	return conn.Bounded.Repeat(ctx, func() (again bool, _ error) {
 		s, err := r.read(ctx, name)
 		if err != nil {
 			return false, err
@@ -262,7 +259,7 @@ func (r *Registry) delete(ctx context.Context, name string) error {
 		if !s.exists() {
 			return false, ErrNotFound
 		}
-		result, err := r.committer.Commit(ctx, txn.Request{Writes: []txn.Write{
+		result, err := r.commit(ctx, txn.Request{Writes: []txn.Write{
 			remove(r.recordKey(name), s.record), remove(r.tenureKey(name), s.tenure),
 		}})
 		if err != nil {

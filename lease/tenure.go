@@ -8,8 +8,9 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/rpc"
+	"github.com/modrev-kv/modrev/internal/leasing"
 	"github.com/modrev-kv/modrev/internal/telemetry"
 	"github.com/modrev-kv/modrev/txn"
 )
@@ -19,11 +20,10 @@ const discardTimeout = time.Second
 
 var errContended = fmt.Errorf("%w: the lease keeps changing", ErrUnavailable)
 
-// tenure is a held Lease. etcd keeps it for at least Duration from sent.
+// tenure is a held Lease, and its etcd lease.
 type tenure struct {
 	Lease
-	etcdLease clientv3.LeaseID
-	sent      time.Time
+	grant leasing.Grant
 }
 
 // begin starts a tenure from the state s, or from any later one that allowed
@@ -36,17 +36,17 @@ func (r *Registry) begin(ctx context.Context, s state, holder string, d time.Dur
 	if err := allowed(s); err != nil {
 		return tenure{}, err
 	}
-	grant, err := r.leases.Grant(ctx, d)
+	grant, err := r.store().Leases.Grant(ctx, d)
 	if err != nil {
 		return tenure{}, err
 	}
 	id := grant.ID
-	r.metrics.Count(ctx, telemetry.LeaseGrant)
+	r.store().Metrics.Count(ctx, telemetry.LeaseGrant)
 
 	claim := claim{Registry: r, lease: Lease{Name: s.name, Holder: holder, Duration: d, Key: r.tenureKey(s.name)}, etcdLease: id}
 	err = claim.install(ctx, s, allowed)
 	if err == nil {
-		return tenure{claim.lease, id, grant.Sent}, nil
+		return tenure{claim.lease, leasing.Grant{ID: id, TTL: d, Sent: grant.Sent}}, nil
 	}
 	if claim.doubt.MayHaveApplied() && s.tenure != nil {
 		// The new holder of a transfer may already be at work.
@@ -64,7 +64,7 @@ type claim struct {
 	*Registry
 	lease     Lease
 	etcdLease clientv3.LeaseID
-	doubt     rpc.Doubt
+	doubt     conn.Doubt
 	doubted   int64 // the mod revision of the record that the first attempt of unknown outcome expected
 }
 
@@ -82,7 +82,7 @@ func (c *claim) leftRecord(ctx context.Context) bool {
 
 // install writes the tenure over s, or over a later state that allowed accepts.
 func (c *claim) install(ctx context.Context, s state, allowed func(state) error) error {
-	return rpc.Bounded.Repeat(ctx, func() (again bool, err error) {
+	return conn.Bounded.Repeat(ctx, func() (again bool, err error) {
 		written, err := c.write(ctx, s)
 		if written || err != nil {
 			return false, err
@@ -120,7 +120,7 @@ func (c *claim) write(ctx context.Context, s state) (written bool, _ error) {
 	l.AcquireTime = now()
 	l.RenewTime = l.AcquireTime
 	value := encodeRecord(*l)
-	result, err := c.committer.Commit(ctx, txn.Request{Writes: []txn.Write{
+	result, err := c.commit(ctx, txn.Request{Writes: []txn.Write{
 		{Key: l.Key, Value: value, ExpectedRevision: s.tenure.GetModRevision(), LeaseID: c.etcdLease},
 		{Key: c.recordKey(l.Name), Value: value, ExpectedRevision: s.record.GetModRevision()},
 	}})
@@ -146,5 +146,5 @@ func (c *claim) write(ctx context.Context, s state) (written bool, _ error) {
 func (r *Registry) discard(ctx context.Context, id clientv3.LeaseID) bool {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), discardTimeout)
 	defer cancel()
-	return id == clientv3.NoLease || r.leases.Revoke(ctx, id) == nil
+	return id == clientv3.NoLease || r.store().Leases.Revoke(ctx, id) == nil
 }

@@ -91,11 +91,11 @@ func create(ctx context.Context, s *store.Store) error {
 	return err
 }
 
-func TestIdleStoreProbesOnceASecond(t *testing.T) {
+func TestIdleStoreProbesOnlyToKeepItsConnection(t *testing.T) {
 	etcd := &server{}
 	etcd.run(t, func(t *testing.T, s *store.Store) {
 		time.Sleep(10 * time.Minute)
-		assert.InDelta(t, 600, etcd.probes.Load(), 5)
+		assert.InDelta(t, 15, etcd.probes.Load(), 1)
 		require.NoError(t, create(t.Context(), s))
 	})
 }

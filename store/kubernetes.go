@@ -5,7 +5,8 @@ import (
 
 	"go.etcd.io/etcd/client/v3/kubernetes"
 
-	"github.com/modrev-kv/modrev/internal/kube"
+	"github.com/modrev-kv/modrev/internal/client"
+	"github.com/modrev-kv/modrev/internal/write"
 )
 
 // Kubernetes returns a new client of etcd's own type, all of whose traffic goes
@@ -20,15 +21,15 @@ import (
 // Call through that field. The methods of the same names on the client itself
 // are etcd's: they get the Store's failover, but not its speed or its receipts.
 func (s *Store) Kubernetes() (*kubernetes.Client, error) {
-	client, err := kube.NewClient(s.ctx, &kube.Backend{
-		Config: s.cfg, Cluster: s.cluster, Getter: s.getter, Scanner: s.scanner, Commit: s.commitForAnyWatcher, Metrics: s.metrics,
-	})
-	return client, annotateCall("kubernetes", err)
+	// Its writes share a revision only across groups, which no watcher of one group can tell.
+	sharing := write.Options{Share: s.settings.group != nil, Group: s.settings.group}
+	c, err := client.NewClient(s.ctx, &client.Backend{Parts: s.parts, Config: s.cfg, Sharing: sharing})
+	return c, annotateCall("kubernetes", err)
 }
 
 // MarkUnknownOutcomes returns a context for the writes of a client from
 // [Store.Kubernetes]. Under it, the error of a write that may have been applied
 // is ErrOutcomeUnknown and wraps etcd's, so compare it with errors.Is.
 func MarkUnknownOutcomes(ctx context.Context) context.Context {
-	return kube.MarkUnknownOutcomes(ctx)
+	return client.MarkUnknownOutcomes(ctx)
 }

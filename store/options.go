@@ -8,7 +8,7 @@ import (
 
 	"go.opentelemetry.io/otel/metric"
 
-	"github.com/modrev-kv/modrev/internal/cluster"
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
@@ -20,7 +20,7 @@ type settings struct {
 	group                           func(key string) string
 	receiptPrefix                   string
 	compactEvery                    time.Duration
-	login                           cluster.LoginFunc
+	login                           conn.LoginFunc
 	log                             *slog.Logger
 	meters                          metric.MeterProvider
 }
@@ -117,9 +117,9 @@ func WithLogin(login func(context.Context) (Login, error)) Option {
 		if login == nil {
 			return fault.Invalid("nil login function")
 		}
-		s.login = func(ctx context.Context) (cluster.Login, error) {
+		s.login = func(ctx context.Context) (conn.Login, error) {
 			l, err := login(ctx)
-			return cluster.Login(l), err
+			return conn.Login(l), err
 		}
 		return nil
 	}}

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/modrev-kv/modrev/internal/cluster"
+	"github.com/modrev-kv/modrev/internal/conn"
 )
 
 // Status says what a Store is connected to. It holds no secret.
@@ -56,7 +56,7 @@ type MemberStatus struct {
 // Status asks every member how it is, and waits 2 seconds at most, or half the
 // time to ctx's deadline. It fails only if ctx has ended or the Store is closed.
 func (s *Store) Status(ctx context.Context) (Status, error) {
-	reports, err := s.cluster.Reports(ctx)
+	reports, err := s.parts.Cluster.Reports(ctx)
 	if err != nil {
 		return Status{}, annotateCall("status", err)
 	}
@@ -70,7 +70,7 @@ func (s *Store) Status(ctx context.Context) (Status, error) {
 
 func (s *Store) credential() Credential {
 	switch cfg := s.cfg; {
-	case s.cluster.UsesToken():
+	case s.parts.Cluster.UsesToken():
 		return CredentialToken
 	case s.settings.login != nil, cfg.Username != "" && cfg.Password != "":
 		return CredentialPassword
@@ -81,7 +81,7 @@ func (s *Store) credential() Credential {
 	}
 }
 
-func memberStatus(r cluster.Report) MemberStatus {
+func memberStatus(r conn.Report) MemberStatus {
 	m := MemberStatus{
 		Endpoint: r.Endpoint, Address: r.Address, Healthy: r.Healthy, Err: r.Err, ID: r.Status.GetHeader().GetMemberId(),
 		Version: r.Status.GetVersion(), DBSize: r.Status.GetDbSize(), DBSizeInUse: r.Status.GetDbSizeInUse(),
@@ -108,13 +108,13 @@ func memberStatus(r cluster.Report) MemberStatus {
 // checkVersions refuses a cluster that is known to have a member that is too old.
 func (s *Store) checkVersions(ctx context.Context) error {
 	if !s.settings.sharedRevisions && s.settings.group == nil && !s.cfg.RejectOldCluster {
-		return s.cluster.CheckVersions(cluster.Supported)
+		return s.parts.Cluster.CheckVersions(conn.Supported)
 	}
-	if _, err := s.cluster.Reports(ctx); err != nil { // these users can wait for every member to tell
+	if _, err := s.parts.Cluster.Reports(ctx); err != nil { // these users can wait for every member to tell
 		return err
 	}
 	if s.settings.sharedRevisions || s.settings.group != nil {
-		return s.cluster.CheckVersions(cluster.SafeForSharing)
+		return s.parts.Cluster.CheckVersions(conn.SafeForSharing)
 	}
-	return s.cluster.CheckVersions(cluster.Supported)
+	return s.parts.Cluster.CheckVersions(conn.Supported)
 }

@@ -28,32 +28,26 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/modrev-kv/modrev/internal/cluster"
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/hidden"
+	"github.com/modrev-kv/modrev/internal/leasing"
+	"github.com/modrev-kv/modrev/internal/parts"
 	"github.com/modrev-kv/modrev/internal/read"
-	"github.com/modrev-kv/modrev/internal/rpc"
-	"github.com/modrev-kv/modrev/internal/streams"
 	"github.com/modrev-kv/modrev/internal/telemetry"
-	"github.com/modrev-kv/modrev/internal/update"
-	"github.com/modrev-kv/modrev/lease"
-	"github.com/modrev-kv/modrev/txn"
+	"github.com/modrev-kv/modrev/internal/transact"
+	"github.com/modrev-kv/modrev/internal/watch"
+	"github.com/modrev-kv/modrev/internal/write"
 )
 
 // Store is a connection to one etcd cluster. It is safe for concurrent use.
 type Store struct {
+	wiring
+	parts    *parts.Parts // those in wiring
 	cfg      clientv3.Config
 	settings settings
-	metrics  *telemetry.Metrics
-
-	cluster   *cluster.Cluster // never resends
-	streams   *streams.Conn    // on cluster
-	kv        pb.KVClient      // resends what is safe to
-	getter    *read.Getter
-	scanner   *read.Scanner
-	committer *txn.Committer
-	updater   *update.Updater
-	leases    rpc.Leases
-	pool      *lease.Pool
+	updater  *transact.Updater
+	pool     *leasing.Pool
 
 	ctx       context.Context // ends when Close begins
 	stop      context.CancelFunc
@@ -61,6 +55,8 @@ type Store struct {
 	workers   sync.WaitGroup
 	closeOnce sync.Once
 }
+
+type wiring = hidden.Field[parts.Parts]
 
 // Open connects to the cluster. It returns once a member has shown that it has
 // a quorum and has accepted the password, if there is one. It waits until ctx
@@ -76,7 +72,7 @@ func Open(ctx context.Context, cfg clientv3.Config, opts ...Option) (*Store, err
 		return nil, fmt.Errorf("modrev: open: %w", err)
 	}
 	if !s.settings.lazy {
-		if err = s.cluster.Await(ctx); err == nil {
+		if err = s.parts.Cluster.Await(ctx); err == nil {
 			err = s.checkVersions(ctx)
 		}
 		if err != nil {
@@ -107,22 +103,21 @@ func newStore(cfg clientv3.Config, opts []Option) (*Store, error) {
 	if s.settings.sharedRevisions && s.settings.group != nil {
 		return nil, fault.Invalid("WithSharedRevisions excludes WithSharedRevisionsAcross")
 	}
-	var err error
-	s.cluster, err = cluster.New(cfg, s.settings.login, s.settings.log)
+	cluster, err := conn.New(cfg, s.settings.login, s.settings.log)
 	if err != nil {
 		return nil, err
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
-	s.metrics = telemetry.New(s.settings.meters)
-	s.unobserve = s.metrics.ObserveMembers(s.cluster.Health)
-	s.streams = streams.New(s.cluster, s.cluster.History(), s.metrics)
-	s.kv = pb.NewKVClient(rpc.Retrying{ClientConnInterface: s.cluster})
-	s.getter = read.NewGetter(s.cluster, s.metrics, !s.settings.loneGets)
-	s.scanner = read.NewScanner(s.kv, cfg.MaxCallRecvMsgSize)
-	s.committer = txn.NewCommitter(s.cluster, txn.Config{ReceiptPrefix: s.settings.receiptPrefix, MeterProvider: s.settings.meters})
-	s.leases = rpc.NewLeases(s.cluster)
-	s.pool = lease.NewPool(s.cluster, s.leaseConfig())
-	s.updater = update.New(s.getter, s.writeForUpdate, s.ctx.Done())
+	p := hidden.Of(s)
+	p.Cluster, p.Log, p.Metrics = cluster, s.settings.log, telemetry.New(s.settings.meters)
+	p.KV = pb.NewKVClient(conn.Retrying{ClientConnInterface: cluster})
+	p.Getter = read.NewGetter(cluster, p.Metrics, !s.settings.loneGets)
+	p.Scanner = read.NewScanner(p.KV, cluster.History(), cfg.MaxCallRecvMsgSize)
+	p.Watches = watch.NewHub(cluster, cluster.History(), p.Metrics)
+	p.Leases = leasing.New(cluster, cluster.Proxied, s.ctx.Done())
+	p.Committer = write.NewCommitter(cluster, p.Leases, s.settings.receiptPrefix, p.Metrics)
+	s.parts, s.unobserve = p, p.Metrics.ObserveMembers(cluster.Health)
+	s.pool, s.updater = leasing.NewPool(p.Leases, p.Metrics), transact.New(p.Getter, s.writeForUpdate, s.ctx.Done())
 	return s, nil
 }
 
@@ -138,8 +133,8 @@ func (s *Store) shutDown() {
 	s.closeOnce.Do(func() {
 		s.stop()
 		s.unobserve()
-		s.committer.Close()
-		s.cluster.Close()
+		s.parts.Committer.Close()
+		s.parts.Cluster.Close()
 		s.workers.Wait()
 	})
 }

@@ -6,7 +6,8 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/update"
+	"github.com/modrev-kv/modrev/internal/hidden"
+	"github.com/modrev-kv/modrev/internal/transact"
 	"github.com/modrev-kv/modrev/txn"
 )
 
@@ -33,18 +34,22 @@ type TransactResponse struct {
 // If it writes, then by default etcd takes 128 keys and guards together, the keys
 // that it only read included, and a receipt counts as one.
 func (s *Store) Transact(ctx context.Context, change func(*Tx) error, opts TransactOptions) (TransactResponse, error) {
-	call := s.metrics.Begin("transact")
+	call := s.parts.Metrics.Begin("transact")
 	response, err := s.transact(ctx, change, opts)
 	call.End(ctx, err)
 	return TransactResponse(response), annotateCall("transact", err)
 }
 
-func (s *Store) transact(ctx context.Context, change func(*Tx) error, opts TransactOptions) (update.TransactResponse, error) {
+func (s *Store) transact(ctx context.Context, change func(*Tx) error, opts TransactOptions) (transact.TransactResponse, error) {
 	if change == nil {
-		return update.TransactResponse{}, fault.Invalid("nil change function")
+		return transact.TransactResponse{}, fault.Invalid("nil change function")
 	}
-	transactor := update.Transactor{Store: s, Getter: s.getter, Commit: s.commit, UseLease: s.pool.Use}
-	response, err := transactor.Transact(ctx, func(h *update.Handle) error { return change((*Tx)(h)) }, update.TransactOptions(opts))
+	transactor := transact.Transactor{Getter: s.parts.Getter, Commit: s.commit, UseLease: s.pool.Use}
+	response, err := transactor.Transact(ctx, func(inner *transact.Tx) error {
+		tx := &Tx{}
+		*hidden.Of(tx) = inner
+		return change(tx)
+	}, transact.TransactOptions(opts))
 	if err == nil && response.Revision == 0 {
 		response.Revision, err = s.revision(ctx)
 	}
@@ -54,9 +59,16 @@ func (s *Store) transact(ctx context.Context, change func(*Tx) error, opts Trans
 // Tx is a transaction in progress, which lasts until its function returns. It is
 // safe for concurrent use. Once one of its calls has failed, so do the later ones,
 // and nothing is written even if the function ignores that.
-type Tx update.Handle
+type Tx struct{ running }
 
-func (tx *Tx) inner() *update.Tx { return (*update.Handle)(tx).Tx() }
+type running = hidden.Field[*transact.Tx]
+
+func (tx *Tx) inner() *transact.Tx {
+	if tx == nil {
+		return nil
+	}
+	return *hidden.Of(tx)
+}
 
 // Get returns a private copy of key, or nil if it is absent. A key that the
 // transaction has written has no lease yet if it was given a TTL. Its revisions are
@@ -65,4 +77,4 @@ func (tx *Tx) Get(key string) (*mvccpb.KeyValue, error) { return tx.inner().Get(
 
 // Write notes an edit, which means what it does in Update. Several edits of one
 // key are applied as one.
-func (tx *Tx) Write(key string, edit Edit) error { return tx.inner().Write(key, update.Edit(edit)) }
+func (tx *Tx) Write(key string, edit Edit) error { return tx.inner().Write(key, transact.Edit(edit)) }

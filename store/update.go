@@ -8,7 +8,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/update"
+	"github.com/modrev-kv/modrev/internal/transact"
 	"github.com/modrev-kv/modrev/txn"
 )
 
@@ -47,22 +47,22 @@ type UpdateResponse struct {
 // in the chain.
 //
 // change is called as often as conflicts require, and never again after an
-// unknown outcome. Callers in one process take turns on a key, so change must
-// not Update the same key. It may be handed what the last caller wrote, which
+// unknown outcome. Callers in one process take turns on a key, and a change that
+// runs for 250 ms is overtaken. It may be handed what the last caller wrote, which
 // is a guess: its error or nil Edit stands only once a read has confirmed that.
 func (s *Store) Update(ctx context.Context, key string, change func(current *mvccpb.KeyValue) (*Edit, error), opts UpdateOptions) (UpdateResponse, error) {
-	call := s.metrics.Begin("update")
+	call := s.parts.Metrics.Begin("update")
 	err := checkKey(key)
 	if change == nil {
 		err = fault.Invalid("nil change function")
 	}
-	var response update.Response
+	var response transact.Response
 	if err == nil {
-		response, err = s.updater.Update(ctx, update.Request{
+		response, err = s.updater.Update(ctx, transact.Request{
 			Key: key, Guards: opts.Guards, Combine: opts.Combine,
-			Change: func(current *mvccpb.KeyValue) (*update.Edit, error) {
+			Change: func(current *mvccpb.KeyValue) (*transact.Edit, error) {
 				edit, err := change(current)
-				return (*update.Edit)(edit), err
+				return (*transact.Edit)(edit), err
 			},
 		})
 	}

@@ -15,7 +15,7 @@ import (
 
 // WaitFor returns the first state of key for which done returns true. done
 // gets nil for an absent key, and its error ends the wait. After one read the
-// wait is driven by a watch; if that falls behind a compaction it reads afresh,
+// wait is driven by a watch; after a compaction or a restore it reads afresh,
 // so it may skip states. When it fails, it also returns the last state seen.
 func (s *Store) WaitFor(ctx context.Context, key string, done func(*mvccpb.KeyValue) (bool, error)) (GetResponse, error) {
 	if done == nil {
@@ -121,8 +121,8 @@ func (s *Store) wait(ctx context.Context, prefix string, exactKey bool, v view) 
 			return err
 		}
 		var verdict error
-		w := watch.Watch{Range: watchRange(prefix, exactKey), After: revision}
-		err = s.streams.Watches.Run(ctx, w, func(revision int64, events []*mvccpb.Event) (more bool) {
+		w := watch.Watch{Range: watchRange(prefix, exactKey), After: revision, Permitted: true}
+		err = s.parts.Watches.Run(ctx, w, func(revision int64, events []*mvccpb.Event) (more bool) {
 			seenAt = revision
 			v.apply(Changes{Revision: revision, Events: events})
 			var done bool
@@ -132,7 +132,7 @@ func (s *Store) wait(ctx context.Context, prefix string, exactKey bool, v view) 
 		if err == nil {
 			return verdict
 		}
-		if !errors.Is(err, ErrCompacted) {
+		if !errors.Is(err, ErrCompacted) && !errors.Is(err, ErrFutureRevision) {
 			return interrupted(err)
 		}
 	}

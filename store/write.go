@@ -8,6 +8,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/write"
 	"github.com/modrev-kv/modrev/txn"
 )
 
@@ -45,9 +46,9 @@ type DeleteResponse struct {
 // OptimisticPut writes key if its mod revision is expectedRevision; 0 means
 // that it must not exist. The package comment lists the four outcomes.
 func (s *Store) OptimisticPut(ctx context.Context, key string, value []byte, expectedRevision int64, opts PutOptions) (PutResponse, error) {
-	call := s.metrics.Begin("put")
-	write := txn.Write{Key: key, Value: value, ExpectedRevision: expectedRevision, LeaseID: opts.LeaseID}
-	result, _, err := s.writeOne(ctx, write, opts.TTL, opts.Guards, opts.GetOnFailure)
+	call := s.parts.Metrics.Begin("put")
+	w := txn.Write{Key: key, Value: value, ExpectedRevision: expectedRevision, LeaseID: opts.LeaseID}
+	result, _, err := s.writeOne(ctx, w, opts.TTL, opts.Guards, opts.GetOnFailure, nil)
 	call.EndWrite(ctx, result.Succeeded, err)
 	return PutResponse{KV: winner(result), Succeeded: result.Succeeded, Revision: result.Revision}, annotate("put", key, err)
 }
@@ -55,9 +56,9 @@ func (s *Store) OptimisticPut(ctx context.Context, key string, value []byte, exp
 // OptimisticDelete deletes key if its mod revision is expectedRevision. With 0
 // it succeeds, and changes nothing, if the key is absent.
 func (s *Store) OptimisticDelete(ctx context.Context, key string, expectedRevision int64, opts DeleteOptions) (DeleteResponse, error) {
-	call := s.metrics.Begin("delete")
-	write := txn.Write{Key: key, Delete: true, ExpectedRevision: expectedRevision}
-	result, _, err := s.writeOne(ctx, write, 0, opts.Guards, opts.GetOnFailure)
+	call := s.parts.Metrics.Begin("delete")
+	w := txn.Write{Key: key, Delete: true, ExpectedRevision: expectedRevision}
+	result, _, err := s.writeOne(ctx, w, 0, opts.Guards, opts.GetOnFailure, nil)
 	call.EndWrite(ctx, result.Succeeded, err)
 	return DeleteResponse{KV: winner(result), Succeeded: result.Succeeded, Revision: result.Revision}, annotate("delete", key, err)
 }
@@ -65,7 +66,7 @@ func (s *Store) OptimisticDelete(ctx context.Context, key string, expectedRevisi
 // Commit applies several writes, all or nothing, at one revision. By default
 // etcd takes 128 writes and guards together, and a receipt counts as one.
 func (s *Store) Commit(ctx context.Context, request txn.Request) (txn.Result, error) {
-	call := s.metrics.Begin("commit")
+	call := s.parts.Metrics.Begin("commit")
 	result, err := s.commit(ctx, request)
 	call.EndWrite(ctx, result.Succeeded, err)
 	return result, annotateCall("commit", err)
@@ -90,33 +91,27 @@ type DeletePrefixResponse struct {
 // outcomes of any write. Like a create, it is sent again after a lost reply only
 // with receipts. The empty prefix, and one that overlaps the receipts, are ErrInvalid.
 func (s *Store) DeletePrefix(ctx context.Context, prefix string, opts DeletePrefixOptions) (DeletePrefixResponse, error) {
-	call := s.metrics.Begin("delete_prefix")
-	result, deleted, err := s.committer.DeletePrefix(ctx, prefix, opts.UnchangedSince, opts.Guards)
+	call := s.parts.Metrics.Begin("delete_prefix")
+	result, deleted, err := s.parts.Committer.DeletePrefix(ctx, prefix, opts.UnchangedSince, opts.Guards)
 	call.EndWrite(ctx, result.Succeeded, err)
 	return DeletePrefixResponse{Succeeded: result.Succeeded, Deleted: deleted, Revision: result.Revision}, annotate("delete prefix", prefix, err)
 }
 
 func (s *Store) commit(ctx context.Context, request txn.Request) (txn.Result, error) {
-	if s.settings.sharedRevisions {
-		return s.committer.CommitShared(ctx, request)
-	}
-	return s.commitForAnyWatcher(ctx, request)
+	return s.parts.Committer.Commit(ctx, request, s.sharing())
 }
 
-// commitForAnyWatcher shares a revision only across groups, which no watcher of
-// one group can tell.
-func (s *Store) commitForAnyWatcher(ctx context.Context, request txn.Request) (txn.Result, error) {
-	if s.settings.group != nil {
-		return s.committer.CommitAcross(ctx, request, s.settings.group)
-	}
-	return s.committer.Commit(ctx, request)
+func (s *Store) sharing() write.Options {
+	return write.Options{Share: s.settings.sharedRevisions || s.settings.group != nil, Group: s.settings.group}
 }
 
 // writeOne commits w, on a pooled lease if ttl is set, and returns the lease used.
-func (s *Store) writeOne(ctx context.Context, w txn.Write, ttl time.Duration, guards []txn.Guard, getOnFailure bool) (result txn.Result, used clientv3.LeaseID, err error) {
+func (s *Store) writeOne(ctx context.Context, w txn.Write, ttl time.Duration, guards []txn.Guard, getOnFailure bool, veto func() error) (result txn.Result, used clientv3.LeaseID, err error) {
+	opts := s.sharing()
+	opts.Veto = veto
 	commit := func(id clientv3.LeaseID) (err error) {
 		w.LeaseID = id
-		result, err = s.commit(ctx, txn.Request{Writes: []txn.Write{w}, Guards: guards, GetOnFailure: getOnFailure})
+		result, err = s.parts.Committer.Commit(ctx, txn.Request{Writes: []txn.Write{w}, Guards: guards, GetOnFailure: getOnFailure}, opts)
 		return err
 	}
 	switch {
@@ -130,8 +125,8 @@ func (s *Store) writeOne(ctx context.Context, w txn.Write, ttl time.Duration, gu
 	return result, w.LeaseID, err
 }
 
-func (s *Store) writeForUpdate(ctx context.Context, w txn.Write, ttl time.Duration, guards []txn.Guard) (txn.Result, clientv3.LeaseID, error) {
-	return s.writeOne(ctx, w, ttl, guards, true)
+func (s *Store) writeForUpdate(ctx context.Context, w txn.Write, ttl time.Duration, guards []txn.Guard, veto func() error) (txn.Result, clientv3.LeaseID, error) {
+	return s.writeOne(ctx, w, ttl, guards, true, veto)
 }
 
 func winner(result txn.Result) *mvccpb.KeyValue {

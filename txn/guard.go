@@ -43,15 +43,6 @@ func (g Guard) validate() error {
 	}
 }
 
-func checkGuards(guards []Guard) error {
-	for _, g := range guards {
-		if err := g.validate(); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // GuardError reports the first guard that did not hold. It is ErrGuardFailed.
 type GuardError struct {
 	Key      string

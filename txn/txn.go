@@ -1,5 +1,5 @@
-// Package txn commits writes that compare mod revisions, and tells the truth
-// about their outcome. Most programs use only its types, with package store.
+// Package txn has the terms of a write that compares mod revisions: its request, its
+// guards and its outcome. Package store commits one.
 //
 // A write ends in one of four ways:
 //
@@ -11,8 +11,6 @@
 package txn
 
 import (
-	"fmt"
-
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -56,46 +54,4 @@ type Result struct {
 	// Current has an entry for each write, nil where the key is absent. It is
 	// set when a comparison was lost and GetOnFailure asked for it.
 	Current []*mvccpb.KeyValue
-}
-
-func (r Request) check() error {
-	if len(r.Writes) == 0 {
-		return fault.Invalid("no writes")
-	}
-	written := make(map[string]bool)
-	for _, w := range r.Writes {
-		switch {
-		case w.Key == "":
-			return fault.Invalid("empty key")
-		case w.ExpectedRevision < 0:
-			return fmt.Errorf("the write of %s: %w", fault.Key(w.Key), fault.CheckRevision(w.ExpectedRevision))
-		case w.Delete && (len(w.Value) > 0 || w.LeaseID != 0):
-			return fault.Invalid("the delete of %s has a value or a lease", fault.Key(w.Key))
-		case written[w.Key]:
-			return fault.Invalid("%s is written twice", fault.Key(w.Key))
-		}
-		written[w.Key] = true
-	}
-	return checkGuards(r.Guards)
-}
-
-// appliesAtMostOnce reports whether two copies of r cannot both be applied.
-// A written key never returns to a non-zero revision, but it can be absent
-// again, and a guard can hold twice.
-func (r Request) appliesAtMostOnce() bool {
-	for _, w := range r.Writes {
-		if w.ExpectedRevision != 0 {
-			return true
-		}
-	}
-	return false
-}
-
-func (r Request) onlyDeletes() bool {
-	for _, w := range r.Writes {
-		if !w.Delete {
-			return false
-		}
-	}
-	return true
 }

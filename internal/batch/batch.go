@@ -18,8 +18,8 @@ import (
 	"time"
 
 	"go.opentelemetry.io/otel/trace"
-	"google.golang.org/grpc/metadata"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
@@ -27,9 +27,9 @@ import (
 // send it by itself.
 var ErrSendAlone = errors.New("the request cannot be shared")
 
-// Queue batches requests of type Q that are answered by an R. It holds one
-// entry for each blocked caller, and no more.
-type Queue[Q, R any] struct {
+// Queues batches requests of type Q that are answered by an R, those of each scope
+// apart. It holds one entry for each blocked caller, and no more.
+type Queues[Q, R any] struct {
 	// Plan returns a function that is shown the queued requests in order, and
 	// says what becomes of each.
 	Plan func() func(Q) Placement
@@ -39,7 +39,16 @@ type Queue[Q, R any] struct {
 	// CallCost is about what etcd spends on one request in a batch.
 	CallCost time.Duration
 
-	mu      sync.Mutex
+	mu      sync.Mutex // guards all queues
+	byScope map[conn.Scope]*queue[Q, R]
+}
+
+// queue has the calls of one scope. It is dropped with the last of them, unless its
+// scope is the usual one, where what it has learnt of etcd's pace is worth keeping.
+type queue[Q, R any] struct {
+	*Queues[Q, R]
+	scope   conn.Scope
+	callers int // between Enter, and the end of Leave or Join
 	pace    pace
 	waiting []*call[Q, R] // oldest first
 	timer   *time.Timer
@@ -60,7 +69,7 @@ type call[Q, R any] struct {
 	ctx     context.Context
 	request Q
 	queued  time.Time
-	flight  *flight // nil until sent; guarded by Queue.mu
+	flight  *flight // nil until sent; guarded by Queues.mu
 
 	done  chan struct{} // closed once reply or err is set
 	reply R
@@ -69,34 +78,59 @@ type call[Q, R any] struct {
 
 // flight is a shared request, which lasts while anyone waits for it.
 type flight struct {
-	callers int // guarded by Queue.mu
+	callers int // guarded by Queues.mu
 	cancel  context.CancelFunc
 }
 
-// Shareable reports whether a call under ctx may share a request. gRPC
-// metadata, which can carry credentials, belongs to one caller.
-func Shareable(ctx context.Context) bool {
-	_, hasMetadata := metadata.FromOutgoingContext(ctx)
-	return !hasMetadata
+// Entry is one caller's place in a queue.
+type Entry[Q, R any] struct {
+	// Alone says that the caller should send its own request now, and then call Leave.
+	// Otherwise it calls Join.
+	Alone bool
+
+	queue   *queue[Q, R]
+	entered time.Time
 }
 
-// Enter reports whether the caller should send its own request now. If so, it
-// passes sent to Leave afterwards. If not, it calls Join.
-func (q *Queue[Q, R]) Enter() (sent time.Time, alone bool) {
-	now := time.Now()
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if len(q.waiting) > 0 || q.pace.wait(1, q.CallCost, now) > 0 {
-		return time.Time{}, false
+// Enter says what a caller under ctx should do.
+func (qs *Queues[Q, R]) Enter(ctx context.Context) Entry[Q, R] {
+	scope, now := conn.ScopeOf(ctx), time.Now()
+	qs.mu.Lock()
+	defer qs.mu.Unlock()
+	q := qs.byScope[scope]
+	if q == nil {
+		if qs.byScope == nil {
+			qs.byScope = map[conn.Scope]*queue[Q, R]{}
+		}
+		q = &queue[Q, R]{Queues: qs, scope: scope}
+		qs.byScope[scope] = q
 	}
-	q.pace.sent(1, now)
-	return now, true
+	q.callers++
+	alone := len(q.waiting) == 0 && q.pace.wait(1, q.CallCost, now) == 0
+	if alone {
+		q.pace.sent(1, now)
+	}
+	return Entry[Q, R]{alone, q, now}
 }
 
 // Leave ends the request that Enter allowed, with its error.
-func (q *Queue[Q, R]) Leave(sent time.Time, err error) { q.end(1, sent, err) }
+func (e Entry[Q, R]) Leave(err error) {
+	e.queue.end(1, e.entered, err)
+	e.queue.leave()
+}
 
-func (q *Queue[Q, R]) end(calls int, sent time.Time, err error) {
+func (q *queue[Q, R]) leave() {
+	if q.scope == "" {
+		return
+	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.callers--; q.callers == 0 {
+		delete(q.byScope, q.scope)
+	}
+}
+
+func (q *queue[Q, R]) end(calls int, sent time.Time, err error) {
 	now := time.Now()
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -107,9 +141,11 @@ func (q *Queue[Q, R]) end(calls int, sent time.Time, err error) {
 	q.dispatch(now)
 }
 
-// Join queues request, which the Queue may use after Join has returned with an
+// Join queues request, which the queue may use after Join has returned with an
 // error other than ErrSendAlone, and waits for its reply.
-func (q *Queue[Q, R]) Join(ctx context.Context, request Q) (reply R, err error) {
+func (e Entry[Q, R]) Join(ctx context.Context, request Q) (reply R, err error) {
+	q := e.queue
+	defer q.leave()
 	if err := ctx.Err(); err != nil {
 		return reply, fault.Classify(ctx, err).Unsent()
 	}
@@ -127,7 +163,7 @@ func (q *Queue[Q, R]) Join(ctx context.Context, request Q) (reply R, err error) 
 	}
 }
 
-func (q *Queue[Q, R]) withdraw(c *call[Q, R]) error {
+func (q *queue[Q, R]) withdraw(c *call[Q, R]) error {
 	failure := fault.Classify(c.ctx, c.ctx.Err())
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -146,7 +182,7 @@ func (q *Queue[Q, R]) withdraw(c *call[Q, R]) error {
 
 // dispatch sends what should leave now, and sets the timer for the rest. The
 // caller holds mu.
-func (q *Queue[Q, R]) dispatch(now time.Time) {
+func (q *queue[Q, R]) dispatch(now time.Time) {
 	for len(q.waiting) > 0 {
 		due := q.waiting[0].queued.Add(q.pace.wait(len(q.waiting), q.CallCost, now))
 		if due.After(now) {
@@ -157,7 +193,7 @@ func (q *Queue[Q, R]) dispatch(now time.Time) {
 	}
 }
 
-func (q *Queue[Q, R]) setTimer(due, now time.Time) {
+func (q *queue[Q, R]) setTimer(due, now time.Time) {
 	switch {
 	case q.timer == nil:
 		q.timer = time.AfterFunc(due.Sub(now), q.onTimer)
@@ -169,7 +205,7 @@ func (q *Queue[Q, R]) setTimer(due, now time.Time) {
 	q.timerAt = due
 }
 
-func (q *Queue[Q, R]) onTimer() {
+func (q *queue[Q, R]) onTimer() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.timerAt = time.Time{}
@@ -177,7 +213,7 @@ func (q *Queue[Q, R]) onTimer() {
 }
 
 // sendBatch takes at least one call from the queue. The caller holds mu.
-func (q *Queue[Q, R]) sendBatch(now time.Time) {
+func (q *queue[Q, R]) sendBatch(now time.Time) {
 	calls := make([]*call[Q, R], 0, min(len(q.waiting), DefaultOps))
 	place, left := q.Plan(), q.waiting[:0]
 	for i, c := range q.waiting {
@@ -212,14 +248,14 @@ func (q *Queue[Q, R]) sendBatch(now time.Time) {
 	}()
 }
 
-func (q *Queue[Q, R]) send(ctx context.Context, calls []*call[Q, R], sent time.Time) {
+func (q *queue[Q, R]) send(ctx context.Context, calls []*call[Q, R], sent time.Time) {
 	ctx, cancel := WithLatestDeadline(ctx, calls, func(c *call[Q, R]) context.Context { return c.ctx })
 	defer cancel()
 	requests := make([]Q, len(calls))
 	for i, c := range calls {
 		requests[i] = c.request
 	}
-	replies, err := q.Send(withFirstSampledSpan(ctx, calls), requests)
+	replies, err := q.Send(withFirstSampledSpan(conn.InScopeOf(calls[0].ctx, ctx), calls), requests)
 	q.end(len(calls), sent, err)
 	for i, c := range calls {
 		if err == nil {

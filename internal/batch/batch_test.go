@@ -21,7 +21,7 @@ const callCost, requestCost = 12 * time.Microsecond, 55 * time.Microsecond
 
 // server takes a round trip to reach, and serves one request at a time.
 type server struct {
-	queue     Queue[int, int]
+	queue     Queues[int, int]
 	roundTrip time.Duration
 	requests  atomic.Int64
 
@@ -59,11 +59,12 @@ func (s *server) alone(ctx context.Context, request int) (int, error) {
 }
 
 func (s *server) shared(ctx context.Context, request int) (reply int, err error) {
-	if sent, alone := s.queue.Enter(); alone {
-		defer func() { s.queue.Leave(sent, err) }()
+	queue := s.queue.Enter(ctx)
+	if queue.Alone {
+		defer func() { queue.Leave(err) }()
 		return s.alone(ctx, request)
 	}
-	return s.queue.Join(ctx, request)
+	return queue.Join(ctx, request)
 }
 
 // elapsed returns how long callers take for 20 calls each.
@@ -94,7 +95,7 @@ func TestSharingCostsNoRoundTripAndSavesWorkUnderLoad(t *testing.T) {
 					if callers >= 256 && roundTrip < time.Millisecond {
 						assert.Greater(t, speed, 3.5)
 					}
-					assert.Zero(t, s.queue.pace.calls)
+					assert.Zero(t, s.queue.byScope[""].pace.calls)
 				})
 			})
 		}
@@ -123,8 +124,8 @@ func TestSteadyArrivalsFarAwayMeetTheirDeadline(t *testing.T) {
 // stalled returns a queue whose two requests are never answered.
 func stalled() *server {
 	s := newServer(time.Millisecond)
-	s.queue.Enter()
-	s.queue.Enter()
+	s.queue.Enter(context.Background())
+	s.queue.Enter(context.Background())
 	time.Sleep(2 * stallAfter)
 	return s
 }

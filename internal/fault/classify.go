@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"strings"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -99,27 +98,6 @@ func (e *Error) OversizedMessage() (size, limit int) {
 		return 0, 0
 	}
 	return size, limit
-}
-
-// ReadOnly reports whether a gRPC request is known to change nothing.
-func ReadOnly(request any) bool {
-	switch r := request.(type) {
-	case *pb.RangeRequest, *pb.LeaseTimeToLiveRequest, *pb.LeaseLeasesRequest, *pb.MemberListRequest, *pb.StatusRequest:
-		return true
-	case *pb.TxnRequest:
-		return onlyRanges(r.Success) && onlyRanges(r.Failure)
-	default:
-		return false
-	}
-}
-
-func onlyRanges(ops []*pb.RequestOp) bool {
-	for _, op := range ops {
-		if op.GetRequestRange() == nil {
-			return false
-		}
-	}
-	return true
 }
 
 // WatchRefusal classifies the reason with which etcd cancelled a watch.

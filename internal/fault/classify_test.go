@@ -6,7 +6,6 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -50,12 +49,4 @@ func TestEndedContextOutranksOnlyUnavailability(t *testing.T) {
 	cancel()
 	assert.Equal(t, &Error{Class: context.Canceled, Cause: rpctypes.ErrGRPCTimeout}, Classify(ctx, rpctypes.ErrGRPCTimeout))
 	assert.ErrorIs(t, Classify(ctx, rpctypes.ErrGRPCCompacted), ErrCompacted)
-}
-
-func TestOnlyKnownReadsAreReadOnly(t *testing.T) {
-	read := &pb.RequestOp{Request: &pb.RequestOp_RequestRange{RequestRange: &pb.RangeRequest{}}}
-	nested := &pb.RequestOp{Request: &pb.RequestOp_RequestTxn{RequestTxn: &pb.TxnRequest{}}}
-	assert.True(t, ReadOnly(&pb.TxnRequest{Success: []*pb.RequestOp{read}}))
-	assert.False(t, ReadOnly(&pb.TxnRequest{Success: []*pb.RequestOp{read}, Failure: []*pb.RequestOp{nested}}))
-	assert.False(t, ReadOnly(&pb.CompactionRequest{}))
 }

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/modrev-kv/modrev/internal/batch"
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/telemetry"
@@ -37,14 +38,14 @@ type Getter struct {
 	kv      pb.KVClient // makes one attempt
 	metrics *telemetry.Metrics
 	share   bool
-	queue   batch.Queue[lookup, Entry]
+	queue   batch.Queues[lookup, Entry]
 	limit   batch.Limit // of keys in a transaction
 	sizes   sizes
 }
 
 // NewGetter returns a Getter on conn. Without share, each Get has a request of its own.
-func NewGetter(conn grpc.ClientConnInterface, metrics *telemetry.Metrics, share bool) *Getter {
-	g := &Getter{kv: pb.NewKVClient(conn), metrics: metrics, share: share}
+func NewGetter(cc grpc.ClientConnInterface, metrics *telemetry.Metrics, share bool) *Getter {
+	g := &Getter{kv: pb.NewKVClient(cc), metrics: metrics, share: share}
 	g.queue.Plan, g.queue.Send, g.queue.CallCost = g.plan, g.send, sharedGetCost
 	g.sizes.seed = maphash.MakeSeed()
 	return g
@@ -81,8 +82,8 @@ func (g *Getter) GetAgain(ctx context.Context, key string, revision int64) (Entr
 
 func (g *Getter) get(ctx context.Context, l lookup, share bool) (entry Entry, err error) {
 	// Sharing saves next to nothing on a large value, and would delay the small ones.
-	share = share && g.share && g.maxKeys() > 1 && g.sizes.expect(l.key) < rpc.LargeBytes && batch.Shareable(ctx)
-	err = rpc.Bounded.Do(ctx, func() error {
+	share = share && g.share && g.maxKeys() > 1 && g.sizes.expect(l.key) < conn.LargeBytes
+	err = conn.Bounded.Do(ctx, func() error {
 		if share {
 			entry, err = g.readShared(ctx, l)
 		} else {
@@ -94,11 +95,12 @@ func (g *Getter) get(ctx context.Context, l lookup, share bool) (entry Entry, er
 }
 
 func (g *Getter) readShared(ctx context.Context, l lookup) (entry Entry, err error) {
-	if sent, alone := g.queue.Enter(); alone {
-		defer func() { g.queue.Leave(sent, err) }()
+	queue := g.queue.Enter(ctx)
+	if queue.Alone {
+		defer func() { queue.Leave(err) }()
 		return g.readOne(ctx, l)
 	}
-	entry, err = g.queue.Join(ctx, l)
+	entry, err = queue.Join(ctx, l)
 	if errors.Is(err, batch.ErrSendAlone) {
 		return g.readOne(ctx, l)
 	}
@@ -126,12 +128,12 @@ func (g *Getter) send(ctx context.Context, lookups []lookup) ([]Entry, error) {
 	return entries, err
 }
 
-var largeReply = []grpc.CallOption{rpc.LargeReply}
+var largeReply = []grpc.CallOption{conn.LargeReply}
 
 func (g *Getter) readOne(ctx context.Context, l lookup) (Entry, error) {
 	var opts []grpc.CallOption
 	// The first reads might all be large, so they are spread as if they were.
-	if size := g.sizes.expect(l.key); size == 0 || size >= rpc.LargeBytes {
+	if size := g.sizes.expect(l.key); size == 0 || size >= conn.LargeBytes {
 		opts = largeReply
 	}
 	// grpc-proxy would answer a serializable Range from its cache, which all users share

@@ -6,7 +6,7 @@ import (
 	"sync"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"github.com/modrev-kv/modrev/internal/conn"
 )
 
 const (
@@ -37,13 +37,13 @@ func landmarksOf(q Query, p Page, limit int64) []landmark {
 
 // stretch is what is known of a part of one range at one revision. It never changes.
 type stretch struct {
-	end           string
-	revision      int64
-	cluster, term uint64     // a restored cluster can reuse a revision
-	landmarks     []landmark // in order; at least one
-	listed        int64      // keys that the list had before it when it was first seen
-	meanBytes     int64
-	made          time.Time
+	end       string
+	revision  int64
+	epoch     *conn.Epoch // a restored cluster can reuse a revision
+	landmarks []landmark  // in order; at least one
+	listed    int64       // keys that the list had before it when it was first seen
+	meanBytes int64
+	made      time.Time
 }
 
 // next returns the stretch that follows v, which is nil for a list's first. p is
@@ -54,13 +54,9 @@ func (v *stretch) next(q Query, p Page, meanBytes int64, landmarks ...landmark) 
 		listed = v.listed
 	}
 	return &stretch{
-		end: q.End, revision: p.Revision, cluster: p.Header.GetClusterId(), term: p.Header.GetRaftTerm(),
+		end: q.End, revision: p.Revision, epoch: p.epoch,
 		landmarks: landmarks, listed: listed, meanBytes: meanBytes, made: time.Now(),
 	}
-}
-
-func (v *stretch) sameHistory(h *pb.ResponseHeader) bool {
-	return v.cluster == h.GetClusterId() && v.term == h.GetRaftTerm()
 }
 
 // from returns the index of the first landmark at or after key.

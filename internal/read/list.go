@@ -9,6 +9,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/rpc"
 )
@@ -30,17 +31,18 @@ const (
 // with the range. It is safe for concurrent use.
 type Scanner struct {
 	kv         pb.KVClient
+	history    *conn.History
 	pieceLimit grpc.CallOption
 	landmarks  landmarkCache
 }
 
 // NewScanner returns a Scanner on kv, which must retry reads and classify errors.
 // receiveLimit is the connection's, or 0.
-func NewScanner(kv pb.KVClient, receiveLimit int) *Scanner {
+func NewScanner(kv pb.KVClient, history *conn.History, receiveLimit int) *Scanner {
 	if receiveLimit == 0 || receiveLimit > maxPieceBytes {
 		receiveLimit = maxPieceBytes
 	}
-	return &Scanner{kv: kv, pieceLimit: grpc.MaxCallRecvMsgSize(receiveLimit)}
+	return &Scanner{kv: kv, history: history, pieceLimit: grpc.MaxCallRecvMsgSize(receiveLimit)}
 }
 
 // Page returns the first limit keys of q, or all of them if limit is 0.
@@ -52,7 +54,7 @@ func (s *Scanner) Page(ctx context.Context, q Query, limit int64) (page Page, er
 	if q.Revision > 0 {
 		return concatenate(pieces)
 	}
-	err = rpc.Reread(func() error {
+	err = conn.Reread(func() error {
 		page, err = concatenate(pieces)
 		return err
 	})

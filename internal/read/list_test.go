@@ -14,6 +14,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/testkit/model"
 )
 
@@ -52,7 +53,7 @@ func (s *sorted) scanner() *Scanner {
 			s.lookedAhead += len(reply.Kvs)
 		}
 		return reply, nil
-	})), 0)
+	})), &conn.History{}, 0)
 }
 
 var everything = Query{Start: "/", End: "0"}

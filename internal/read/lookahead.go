@@ -45,7 +45,7 @@ func (s *Scanner) readPiece(ctx context.Context, q Query, limit int64, opts []gr
 			return page, err
 		}
 	}
-	page, err := readRange(ctx, s.kv, q, limit, opts...)
+	page, err := s.readRange(ctx, q, limit, opts...)
 	if page.More() && !cheapToCount(page.remaining(), limit) {
 		s.landmarks.add(known.next(q, page, page.meanBytes(), landmark{page.Next(), page.remaining()}))
 	}
@@ -67,14 +67,14 @@ func (s *Scanner) readToLandmark(ctx context.Context, q Query, limit int64, know
 		return Page{}, errNoLandmark
 	}
 	q.End = end.key
-	page, err = readRange(ctx, s.kv, q, limit, opts...)
+	page, err = s.readRange(ctx, q, limit, opts...)
 	if errors.Is(err, fault.ErrFutureRevision) {
 		s.landmarks.forget(q.Revision)
 	}
 	if err != nil {
 		return Page{}, err
 	}
-	if !known.sameHistory(page.Header) || int64(len(page.Kvs)) < limit {
+	if known.epoch != page.epoch || int64(len(page.Kvs)) < limit {
 		s.landmarks.forget(q.Revision)
 		return Page{}, errNoLandmark
 	}
@@ -92,7 +92,7 @@ func (s *Scanner) lookAhead(ctx context.Context, q Query, limit int64, known *st
 	q.KeysOnly = true
 	keys := min(lookAheadGrowth*(known.listed-remaining), maxLookAheadKeys, maxLookAheadBytes/known.meanBytes)
 	for ; keys >= minLookAheadPages*limit; keys /= 4 {
-		page, err := readRange(ctx, s.kv, q, keys, s.pieceLimit)
+		page, err := s.readRange(ctx, q, keys, s.pieceLimit)
 		if errors.Is(err, fault.ErrTooLarge) {
 			continue
 		}

@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
 const (
@@ -25,7 +25,7 @@ func (g *Getter) Many(ctx context.Context, keys []string, revision int64) (kvs [
 	if revision > 0 {
 		return g.many(ctx, keys, revision)
 	}
-	err = rpc.Reread(func() error {
+	err = conn.Reread(func() error {
 		kvs, at, err = g.many(ctx, keys, 0)
 		return err
 	})
@@ -75,7 +75,7 @@ func (g *Getter) readChunk(ctx context.Context, keys []string, revision int64, i
 	for most := len(keys); len(keys) > 0; {
 		size, bytes := g.nextChunk(keys[:min(most, len(keys))])
 		var opts []grpc.CallOption
-		if bytes == 0 || bytes >= rpc.LargeBytes {
+		if bytes == 0 || bytes >= conn.LargeBytes {
 			opts = largeReply
 		}
 		lookups := make([]lookup, size)
@@ -83,7 +83,7 @@ func (g *Getter) readChunk(ctx context.Context, keys []string, revision int64, i
 			lookups[i] = lookup{key: keys[i], revision: revision}
 		}
 		var entries []Entry
-		err := rpc.Bounded.Do(ctx, func() (err error) {
+		err := conn.Bounded.Do(ctx, func() (err error) {
 			entries, err = g.read(ctx, lookups, opts...)
 			return err
 		})

@@ -1,6 +1,7 @@
 package read
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"iter"
@@ -9,6 +10,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/grpc"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
@@ -17,6 +19,8 @@ type Query struct {
 	Start, End string
 	Revision   int64 // 0: the newest
 	KeysOnly   bool
+
+	epoch *conn.Epoch // of the pages so far; nil before the first
 }
 
 func (q Query) request(limit int64) *pb.RangeRequest {
@@ -25,7 +29,7 @@ func (q Query) request(limit int64) *pb.RangeRequest {
 
 // after returns the query for what follows p, which is not empty.
 func (q Query) after(p Page) Query {
-	q.Start, q.Revision = p.Next(), p.Revision
+	q.Start, q.Revision, q.epoch = p.Next(), p.Revision, p.epoch
 	return q
 }
 
@@ -35,6 +39,8 @@ type Page struct {
 	Count    int64 // of all that the Query selects
 	Revision int64 // that was read
 	Header   *pb.ResponseHeader
+
+	epoch *conn.Epoch
 }
 
 // remaining counts the keys after p.
@@ -57,12 +63,13 @@ func (p Page) meanBytes() int64 {
 }
 
 // readRange makes one plain request.
-func readRange(ctx context.Context, kv pb.KVClient, q Query, limit int64, opts ...grpc.CallOption) (Page, error) {
-	reply, err := kv.Range(ctx, q.request(limit), append(opts, slabCodec)...)
-	if err != nil {
+func (s *Scanner) readRange(ctx context.Context, q Query, limit int64, opts ...grpc.CallOption) (Page, error) {
+	reply, err := s.kv.Range(ctx, q.request(limit), append(opts, slabCodec)...)
+	epoch := cmp.Or(q.epoch, s.history.Epoch())
+	if err := cmp.Or(epoch.Err(), err); err != nil {
 		return Page{}, err
 	}
-	page := Page{Kvs: reply.Kvs, Count: reply.Count, Revision: q.Revision, Header: reply.Header}
+	page := Page{Kvs: reply.Kvs, Count: reply.Count, Revision: q.Revision, Header: reply.Header, epoch: epoch}
 	if reply.More && page.remaining() <= 0 {
 		return Page{}, fmt.Errorf("%w: the server has more keys than it counts", fault.ErrUnavailable)
 	}
@@ -83,9 +90,9 @@ func streamRange(ctx context.Context, kv pb.KVClient, q Query, count int64, rece
 		for err == nil {
 			var chunk *pb.RangeStreamResponse
 			chunk, err = chunks.Recv()
-			piece := Page{Kvs: chunk.GetRangeResponse().GetKvs(), Count: count, Revision: q.Revision}
+			piece := Page{Kvs: chunk.GetRangeResponse().GetKvs(), Count: count, Revision: q.Revision, epoch: q.epoch}
 			count = piece.remaining()
-			if len(piece.Kvs) > 0 && !yield(piece) {
+			if q.epoch.Err() != nil || len(piece.Kvs) > 0 && !yield(piece) {
 				return
 			}
 		}

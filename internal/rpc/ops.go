@@ -1,3 +1,4 @@
+// Package rpc spells etcd's requests.
 package rpc
 
 import (

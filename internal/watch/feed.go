@@ -26,9 +26,10 @@ type feed struct {
 	// stream while a watch there starts beyond the current revision, as one does
 	// that starts after the last write.
 	fromNow bool
-	// Behind grpc-proxy, a feed's range has a private end, which may make it wider.
-	// exact forbids that, for a user who may read no other key.
-	private, wider, exact bool
+	// Behind grpc-proxy, a feed's range has a private end, which may make it wider. exact
+	// forbids that, for a user who may read no other key. The proxy may then merge the feed
+	// with another once it has had a message, so it is replaced after each.
+	wider, exact bool
 
 	id      int64
 	created bool
@@ -42,12 +43,12 @@ func (f *feed) createRequest() *pb.WatchRequest {
 		// Behind a proxy, etcd's periodic marks are the only ones.
 		ProgressNotify: f.stream.key.marks,
 	}
-	if f.private = f.stream.server == proxy; f.private {
+	if f.stream.peer.Proxy {
 		var end string
-		if end, f.wider = f.privateEnd(); f.wider && f.exact {
+		if end, f.wider = f.privateEnd(); f.exact {
 			end, f.wider = f.exclusiveEnd(), false // which is at least not how etcd's client spells it
 		}
-		create.RangeEnd = []byte(end)
+		create.RangeEnd, f.fromNow = []byte(end), false
 	}
 	if !f.fromNow {
 		create.StartRevision = min(f.floor, math.MaxInt64-1) + 1
@@ -57,7 +58,11 @@ func (f *feed) createRequest() *pb.WatchRequest {
 
 func (f *feed) add(s *subscriber) {
 	s.feed, f.subscribers[s] = f, struct{}{}
-	s.reportServer()
+	// etcd checks permission only when it creates a watch, which for this one was earlier.
+	if f.id != 0 && !s.permitted {
+		s.requireVerifying()
+	}
+	s.permitted = s.permitted || f.id != 0
 	f.stream.progress.reached = min(f.stream.progress.reached, s.cursor)
 	if f.created && s.cursor > s.epoch.Newest() {
 		s.requireVerifying()
@@ -83,37 +88,40 @@ func (f *feed) fail(err error) {
 	}
 }
 
-// replace moves the subscribers to a new feed, and returns that.
-func (f *feed) replace() *feed {
+// replace moves the subscribers, if there are any, to a new feed.
+func (f *feed) replace(exact bool) {
+	if len(f.subscribers) == 0 {
+		return
+	}
 	replacement := f.stream.newFeed(f.Range, f.floor)
+	replacement.exact = exact
 	for s := range f.subscribers {
 		f.move(s, replacement)
 	}
-	return replacement
 }
 
 // onRefused takes the reason why the server will not create the feed, or has ended it.
 func (f *feed) onRefused(err error) {
-	if f.wider && len(f.subscribers) > 0 && errors.Is(err, fault.ErrPermission) {
-		f.replace().exact = true
+	if f.wider && errors.Is(err, fault.ErrPermission) {
+		f.replace(true)
 	}
 	f.fail(err)
 }
 
 // onCreated takes the header of the server's confirmation.
 func (f *feed) onCreated(header *pb.ResponseHeader) {
-	st, revision := f.stream, header.GetRevision()
+	revision := header.GetRevision()
 	f.created, f.barrier.revision = true, revision
 	f.demoteStale(revision)
 	if len(f.subscribers) == 0 {
 		return
 	}
-	if f.fromNow && (revision > f.floor || st.server != etcd) || st.server == proxy && !f.private {
-		f.replace() // it may have missed a write, or may yet
+	if f.fromNow && revision > f.floor {
+		f.replace(false) // it may have missed a write
 		return
 	}
 	for s := range f.subscribers {
-		s.reportServer()
+		s.permitted = true
 		// This member may only be lagging, and a proxy may make the header up.
 		if s.cursor > min(revision, s.epoch.Newest()) {
 			s.requireVerifying()
@@ -161,6 +169,9 @@ func (f *feed) onEvents(reply *pb.WatchResponse) {
 	if len(changes) > 0 {
 		f.floor = max(f.floor, changes[len(changes)-1].revision)
 		f.offer(changes, reply.Header)
+	}
+	if f.exact {
+		f.replace(true)
 	}
 }
 

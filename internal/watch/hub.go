@@ -17,8 +17,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 
-	"github.com/modrev-kv/modrev/internal/history"
-	"github.com/modrev-kv/modrev/internal/rpc"
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
@@ -36,7 +35,7 @@ const (
 type Hub struct {
 	watches pb.WatchClient // makes one attempt
 	kv      pb.KVClient    // retries
-	history *history.Tracker
+	history *conn.History
 	metrics *telemetry.Metrics
 
 	queuedBytes atomic.Int64 // of all queues; what several share counts once
@@ -46,11 +45,11 @@ type Hub struct {
 	lane    [stages]uint8         // that gets the new watches which want marks
 }
 
-// NewHub returns a Hub on conn. tracker should be told of all of conn's answers.
-func NewHub(conn grpc.ClientConnInterface, tracker *history.Tracker, metrics *telemetry.Metrics) *Hub {
+// NewHub returns a Hub on cc, which has that history.
+func NewHub(cc grpc.ClientConnInterface, history *conn.History, metrics *telemetry.Metrics) *Hub {
 	return &Hub{
-		watches: pb.NewWatchClient(conn), kv: pb.NewKVClient(rpc.Retrying{ClientConnInterface: conn}),
-		history: tracker, metrics: metrics, streams: map[streamKey]*stream{},
+		watches: pb.NewWatchClient(cc), kv: pb.NewKVClient(conn.Retrying{ClientConnInterface: cc}),
+		history: history, metrics: metrics, streams: map[streamKey]*stream{},
 	}
 }
 
@@ -73,8 +72,8 @@ const (
 
 // streamKey holds all in which two watches must agree to share a stream.
 type streamKey struct {
-	epoch    *history.Epoch
-	metadata string // the caller's, which may hold credentials
+	epoch *conn.Epoch
+	scope conn.Scope
 	// Waits come and go, and each may lag at first. They need no progress marks,
 	// so they are kept from the watches that do.
 	marks bool
@@ -90,7 +89,7 @@ type streamKey struct {
 // attach gives s, which has no feed, one that starts at or before its cursor.
 // The caller holds mu.
 func (h *Hub) attach(s *subscriber) {
-	key := streamKey{epoch: s.epoch, metadata: s.metadataKey, marks: s.Marks, stage: s.stage}
+	key := streamKey{epoch: s.epoch, scope: conn.ScopeOf(s.scope), marks: s.Marks, stage: s.stage}
 	if s.stage == behindInPieces && h.privateStreams() < maxPrivateStreams {
 		key.owner = s
 	}

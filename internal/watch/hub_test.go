@@ -13,7 +13,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/modrev-kv/modrev/internal/history"
+	"github.com/modrev-kv/modrev/internal/conn"
 )
 
 // script stands where the stream would be. The test says what arrives, in an
@@ -32,8 +32,8 @@ type scriptedStream struct {
 }
 
 func newScript(revision int64) *script {
-	s, tracker := &script{requests: make(chan *pb.WatchRequest, 1000), replies: make(chan *pb.WatchResponse)}, &history.Tracker{}
-	tracker.Epoch().Saw(at(revision), 0)
+	s, tracker := &script{requests: make(chan *pb.WatchRequest, 1000), replies: make(chan *pb.WatchResponse)}, &conn.History{}
+	tracker.Epoch().Saw(revision)
 	s.hub = NewHub(s, tracker, nil)
 	return s
 }
@@ -62,6 +62,7 @@ func (s scriptedStream) RecvMsg(m any) error {
 }
 
 func (s *script) reply(r *pb.WatchResponse) {
+	s.hub.history.Epoch().Saw(r.Header.Revision)
 	s.replies <- r
 	synctest.Wait()
 }
@@ -70,7 +71,7 @@ func (s *script) reply(r *pb.WatchResponse) {
 func (s *script) watch(t *testing.T, key string, after int64) <-chan int64 {
 	revisions := make(chan int64)
 	go func() {
-		_ = s.hub.Run(t.Context(), Watch{Range: Range{Key: key}, After: after, Marks: true}, func(revision int64, _ []*mvccpb.Event) bool {
+		_ = s.hub.Run(t.Context(), Watch{Range: Range{Key: key}, After: after, Marks: true, Permitted: true}, func(revision int64, _ []*mvccpb.Event) bool {
 			select {
 			case revisions <- revision:
 			case <-t.Context().Done():
@@ -183,6 +184,6 @@ func TestIgnoredProgressRequestIsRepeatedEverLessOften(t *testing.T) {
 		time.Sleep(100 * time.Millisecond)
 		assert.Len(t, s.requests, 4)
 		time.Sleep(10 * time.Second)
-		assert.InDelta(t, 16, len(s.requests), 1)
+		assert.InDelta(t, 11, len(s.requests), 1)
 	})
 }

@@ -3,7 +3,9 @@ package watch
 import "time"
 
 const (
-	progressInterval = time.Second
+	// progressInterval keeps a quiet watch ahead of compactions, and is how soon it finds
+	// out that its member has frozen.
+	progressInterval = 4 * time.Second
 	// etcd ignores a request while any watch on the stream lags, so one that is
 	// waited for is repeated, after a pause that doubles from firstProgressPause.
 	firstProgressPause = 10 * time.Millisecond
@@ -67,7 +69,7 @@ func (p *progress) starved(now time.Time) bool {
 
 // want asks for a mark of at least revision, and reports whether that is news.
 func (p *progress) want(revision int64) bool {
-	if revision <= p.reached || revision <= p.wanted && p.pause < progressInterval {
+	if revision <= p.reached || revision <= p.wanted && p.pause < time.Second {
 		return false
 	}
 	p.wanted, p.wantedMore = revision, true

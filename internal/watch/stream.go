@@ -7,8 +7,8 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"google.golang.org/grpc/metadata"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
@@ -17,18 +17,6 @@ const (
 	// If etcd refuses a stream's token, grpc-proxy never confirms the watch. So
 	// the wait for that is bounded, by a time that doubles whenever it runs out.
 	firstConfirmTimeout, longestConfirmTimeout = 2 * time.Second, time.Minute
-)
-
-// server is what a stream has turned out to lead to.
-type server uint8
-
-const (
-	unknownServer server = iota
-	// etcd takes the IDs that we choose, and confirms watches in order.
-	etcd
-	// proxy is grpc-proxy, which does neither, so watches are created one at a
-	// time. It logs an error for each progress request, so it gets none.
-	proxy
 )
 
 // stream is one gRPC stream and its feeds. It ends when it fails or its last
@@ -42,8 +30,11 @@ type stream struct {
 	work   chan struct{} // wakes the sender
 	room   chan struct{} // wakes the receiver, if the stream has an owner
 
-	outage   error // why it could not be opened so far
-	server   server
+	outage error // why it could not be opened so far
+	// peer is known once it is open. etcd takes the IDs that we choose, and confirms watches
+	// in order. grpc-proxy does neither, so there they are created one at a time. It logs an
+	// error for each progress request, so it gets none.
+	peer     conn.Peer
 	progress progress
 
 	// A feed is in unsent, then in unconfirmed, and then in byID.
@@ -63,10 +54,7 @@ func (h *Hub) startStream(key streamKey, first *subscriber) *stream {
 		confirmTimeout: first.confirmTimeout,
 		byID:           map[int64]*feed{}, byRange: map[Range][]*feed{},
 	}
-	st.ctx, st.cancel = context.WithCancel(context.Background())
-	if first.metadata != nil {
-		st.ctx = metadata.NewOutgoingContext(st.ctx, first.metadata)
-	}
+	st.ctx, st.cancel = context.WithCancel(first.scope)
 	go st.run()
 	return st
 }
@@ -93,7 +81,7 @@ func (st *stream) feedFor(s *subscriber) *feed {
 		return f
 	}
 	f := st.newFeed(s.Range, s.cursor)
-	f.fromNow = st.key.marks && st.key.stage == current && st.server != proxy && s.cursor >= s.epoch.Newest()
+	f.fromNow = st.key.marks && st.key.stage == current && s.cursor >= s.epoch.Newest()
 	return f
 }
 
@@ -138,14 +126,14 @@ func (st *stream) seal() {
 
 // takeRequests returns what to send now, and when to look again.
 func (st *stream) takeRequests(now time.Time) (requests []*pb.WatchRequest, next time.Duration) {
-	if st.server != etcd && len(st.unconfirmed) > 0 && now.After(st.confirmBy) {
+	if st.peer.Proxy && len(st.unconfirmed) > 0 && now.After(st.confirmBy) {
 		st.giveUpUnconfirmed()
 	}
 	for _, id := range st.cancelled {
 		requests = append(requests, &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CancelRequest{CancelRequest: &pb.WatchCancelRequest{WatchId: id}}})
 	}
 	st.cancelled = nil
-	for len(st.unsent) > 0 && (st.server == etcd || len(st.unconfirmed) == 0) {
+	for len(st.unsent) > 0 && (!st.peer.Proxy || len(st.unconfirmed) == 0) {
 		f := st.unsent[0]
 		st.unsent[0], st.unsent = nil, st.unsent[1:]
 		st.lastID++
@@ -153,7 +141,7 @@ func (st *stream) takeRequests(now time.Time) (requests []*pb.WatchRequest, next
 		st.unconfirmed, st.confirmBy = append(st.unconfirmed, f), now.Add(st.confirmTimeout)
 		requests = append(requests, f.createRequest())
 	}
-	if st.server != etcd {
+	if st.peer.Proxy {
 		return requests, firstConfirmTimeout / 4
 	}
 	if lane := &st.hub.lane[st.key.stage]; st.key.marks && *lane == st.key.lane && st.progress.starved(now) {
@@ -214,12 +202,6 @@ func (st *stream) onCreated(reply *pb.WatchResponse) {
 	if reply.Canceled {
 		f.onRefused(cancellation(reply))
 		return
-	}
-	if st.server == unknownServer {
-		st.server = proxy
-		if reply.WatchId == f.id {
-			st.server = etcd
-		}
 	}
 	f.id = reply.WatchId
 	if len(f.subscribers) == 0 {

@@ -3,12 +3,9 @@ package watch
 import (
 	"context"
 	"fmt"
-	"sync/atomic"
 	"time"
 
-	"google.golang.org/grpc/metadata"
-
-	"github.com/modrev-kv/modrev/internal/history"
+	"github.com/modrev-kv/modrev/internal/conn"
 )
 
 // limits bound a queue, in bytes. A queue is cut back to unread once its
@@ -35,12 +32,10 @@ const (
 // taken and up to cursor. A feed, if there is one, brings those after cursor.
 type subscriber struct {
 	Watch
-	hub         *Hub
-	epoch       *history.Epoch
-	metadata    metadata.MD
-	metadataKey string
-	wake        chan struct{}
-	proxied     *atomic.Bool // of ReportProxy; may be nil
+	hub   *Hub
+	epoch *conn.Epoch
+	scope context.Context // has the caller's metadata, and never ends
+	wake  chan struct{}
 
 	// The Hub's lock guards the rest.
 	taken, cursor  int64
@@ -50,7 +45,8 @@ type subscriber struct {
 	stage          stage
 	caughtUp       bool  // it came to this feed from one that showed it to be current
 	failure        error // why it has no feed; nil if its queue filled, and at first
-	unverified     bool  // the cluster may not have reached cursor
+	unverified     bool  // the cluster may not have reached cursor, or the user may not read the range
+	permitted      bool  // etcd has checked the user's permission since the watch began, or is about to
 	confirmTimeout time.Duration
 
 	busySince time.Time // when the consumer took the item that it has; zero while it waits
@@ -217,12 +213,6 @@ func (s *subscriber) detach(failure error) {
 	}
 	s.failure = failure
 	signal(s.wake)
-}
-
-func (s *subscriber) reportServer() {
-	if server := s.feed.stream.server; s.proxied != nil && server != unknownServer {
-		s.proxied.Store(server == proxy)
-	}
 }
 
 func (s *subscriber) requireVerifying() {

@@ -4,13 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"google.golang.org/grpc/metadata"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/telemetry"
@@ -36,26 +35,21 @@ type Watch struct {
 	Range
 	After int64 // the revision after which it starts
 	Marks bool  // it wants progress marks
+	// Permitted says that the caller has just read the range, and so may.
+	Permitted bool
+	// BeforeResuming, if not nil, is called after the watch's stream has broken, and can end it.
+	BeforeResuming func() error
 }
 
 // Deliver takes one whole revision, or with no events a progress mark, and
 // says whether to go on. The events are its own.
 type Deliver func(revision int64, events []*mvccpb.Event) bool
 
-type proxiedKey struct{}
-
-// ReportProxy returns a context under which a watch keeps proxied true while it runs
-// through grpc-proxy, which hides from it that the stream to etcd has broken.
-func ReportProxy(ctx context.Context, proxied *atomic.Bool) context.Context {
-	return context.WithValue(ctx, proxiedKey{}, proxied)
-}
-
-// Revision reads the cluster's revision linearizably. It needs no more
-// permission than a watch of r does.
+// Revision reads the cluster's revision linearizably. It needs the same permission as a
+// watch of r does.
 func (h *Hub) Revision(ctx context.Context, r Range) (int64, error) {
-	epoch := h.history.Epoch()
-	reply, err := h.kv.Range(ctx, &pb.RangeRequest{Key: []byte(r.Key), CountOnly: true})
-	epoch.Saw(reply.GetHeader(), 0)
+	// etcd checks the permission for both branches of a transaction, and runs only one.
+	reply, err := h.kv.Txn(ctx, &pb.TxnRequest{Failure: []*pb.RequestOp{rpc.RangeOp(&pb.RangeRequest{Key: []byte(r.Key), RangeEnd: []byte(r.End)})}})
 	return reply.GetHeader().GetRevision(), err
 }
 
@@ -66,10 +60,7 @@ func (h *Hub) Run(ctx context.Context, w Watch, deliver Deliver) error {
 		Watch: w, hub: h, epoch: h.history.Epoch(), wake: make(chan struct{}, 1),
 		cursor: w.After, taken: w.After, grace: firstGrace, confirmTimeout: firstConfirmTimeout,
 	}
-	if md, ok := metadata.FromOutgoingContext(ctx); ok {
-		s.metadata, s.metadataKey = md, fmt.Sprintf("%q", md)
-	}
-	s.proxied, _ = ctx.Value(proxiedKey{}).(*atomic.Bool)
+	s.scope, s.permitted = conn.InScopeOf(ctx, context.Background()), w.Permitted
 	defer s.leave()
 	// A select on these two would make all watches take their locks for each event.
 	wake := func() { signal(s.wake) }
@@ -103,7 +94,7 @@ func (h *Hub) Run(ctx context.Context, w Watch, deliver Deliver) error {
 // consumer is the state of Run that nothing else sees.
 type consumer struct {
 	*subscriber
-	backoff rpc.Backoff
+	backoff conn.Backoff
 	failed  time.Time // when its feed last did
 }
 
@@ -116,11 +107,13 @@ func (c *consumer) recover(ctx context.Context, failure error) error {
 		return failure
 	}
 	c.hub.metrics.Count(ctx, telemetry.WatchRestart)
-	if err := rpc.Veto(ctx); err != nil {
-		return err
+	if c.BeforeResuming != nil {
+		if err := c.BeforeResuming(); err != nil {
+			return err
+		}
 	}
 	if time.Since(c.failed) > time.Second {
-		c.backoff = rpc.Backoff{}
+		c.backoff = conn.Backoff{}
 	}
 	c.failed = time.Now()
 	select {
@@ -158,18 +151,22 @@ func (c *consumer) makeRoom(ctx context.Context, tooLarge error) error {
 
 // read outlasts any outage, as the watch does.
 func (c *consumer) read(ctx context.Context, request *pb.RangeRequest) (reply *pb.RangeResponse, err error) {
-	err = rpc.Unbounded.Do(ctx, func() error {
+	err = conn.Unbounded.Do(ctx, func() error {
 		reply, err = c.hub.kv.Range(ctx, request)
 		return err
 	})
 	return reply, err
 }
 
-// checkReached refuses a cluster that has not reached revision, on which etcd
-// would wait in silence and then deliver changes from another history.
+// checkReached refuses a user who may not read the range, and a cluster that has not
+// reached revision, on which etcd would wait in silence and then deliver changes from another history.
 func (c *consumer) checkReached(ctx context.Context, revision int64) error {
-	reply, err := c.read(ctx, &pb.RangeRequest{Key: []byte(c.Key), CountOnly: true})
-	if now := reply.GetHeader().GetRevision(); err == nil && now < revision {
+	var now int64
+	err := conn.Unbounded.Do(ctx, func() (err error) {
+		now, err = c.hub.Revision(ctx, c.Range)
+		return err
+	})
+	if err == nil && now < revision {
 		return fmt.Errorf("%w: the watch is at revision %d and the cluster at %d; was it restored from a backup?",
 			fault.ErrFutureRevision, revision, now)
 	}

@@ -10,8 +10,8 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
 // This file is a stream's I/O, on its two goroutines.
@@ -41,11 +41,12 @@ func (st *stream) open() (pb.Watch_WatchClient, error) {
 		limit = maxCatchUpBytes
 	}
 	var wire pb.Watch_WatchClient
-	err := rpc.Unbounded.Do(st.ctx, func() (err error) {
-		wire, err = st.hub.watches.Watch(st.ctx, grpc.MaxCallRecvMsgSize(limit))
+	err := conn.Unbounded.Do(st.ctx, func() (err error) {
+		var peer conn.Peer
+		wire, err = st.hub.watches.Watch(st.ctx, grpc.MaxCallRecvMsgSize(limit), conn.PeerOption{Peer: &peer})
 		st.hub.mu.Lock()
 		defer st.hub.mu.Unlock()
-		st.outage = err
+		st.peer, st.outage = peer, err
 		return err
 	})
 	return wire, err
@@ -83,7 +84,6 @@ func (st *stream) receive(wire pb.Watch_WatchClient) error {
 		case err != nil:
 			return fault.Classify(st.ctx, err)
 		}
-		st.key.epoch.Saw(reply.Header, 0)
 		st.hub.mu.Lock()
 		if st.key.epoch.Err() == nil {
 			st.handle(reply)

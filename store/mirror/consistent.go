@@ -24,18 +24,15 @@ func (m *Mirror) consistent(ctx context.Context, fromEtcd func() (*snapshot, err
 	if m.ctx.Err() != nil {
 		return nil, context.Cause(m.ctx)
 	}
-	before, began := m.current.Load(), time.Now()
-	if !before.verified || m.noProgress.Load() || m.proxied.Load() {
+	began := time.Now()
+	if !m.current.Load().isVerified() || m.noProgress.Load() || m.parts.Cluster.Proxied() {
 		return fromEtcd()
 	}
 	revision, err := m.sharedRevision(ctx)
 	if err != nil {
 		return nil, err
 	}
-	if revision < before.revision { // it was restored, which the watch has yet to find out
-		return fromEtcd()
-	}
-	if s := m.current.Load(); s.revision >= revision && s.verified {
+	if s := m.current.Load(); s.revision >= revision && s.isVerified() {
 		return s, nil
 	}
 	patience := progressPatience + 4*time.Since(began)
@@ -63,11 +60,12 @@ func (m *Mirror) readRevision(ctx context.Context) (int64, error) {
 // sharedRevision is readRevision in a request that is sent after the call began.
 // The Store would share Gets too, but etcd would look up the key once for each.
 func (m *Mirror) sharedRevision(ctx context.Context) (revision int64, err error) {
-	if sent, alone := m.revisions.Enter(); alone {
-		defer func() { m.revisions.Leave(sent, err) }()
+	queue := m.revisions.Enter(ctx)
+	if queue.Alone {
+		defer func() { queue.Leave(err) }()
 		return m.readRevision(ctx)
 	}
-	return m.revisions.Join(ctx, struct{}{})
+	return queue.Join(ctx, struct{}{})
 }
 
 func shareAll() func(struct{}) batch.Placement {

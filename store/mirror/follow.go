@@ -4,8 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/watch"
@@ -14,8 +15,9 @@ import (
 
 const (
 	retryInterval = time.Second
-	touchInterval = time.Second
-	touchTimeout  = 3 * time.Second
+	// The Mirror reads the cluster's revision this often. It is out of touch if that takes
+	// as long, or if the copy has not got there by the time of the next read but one.
+	touchInterval = 2 * time.Second
 )
 
 // follow keeps the copy current until the Mirror stops.
@@ -23,22 +25,17 @@ func (m *Mirror) follow() {
 	defer close(m.stopped)
 	for {
 		var err error
-		if !m.current.Load().verified {
-			if err = m.checkCluster(m.ctx); err == nil {
-				err = m.verify()
-			}
+		if !m.current.Load().isVerified() {
+			err = m.verify()
 		}
 		if err == nil {
 			err = m.watch()
-			m.markVerified(false)
+			m.markVerified(nil)
 		}
 		if errors.Is(err, store.ErrCompacted) || errors.Is(err, errDiverged) {
 			if err = m.relist(m.ctx); err == nil {
 				continue
 			}
-		}
-		if errors.Is(err, store.ErrFutureRevision) {
-			err = fmt.Errorf("%w: %w", ErrMismatch, err)
 		}
 		if errors.Is(err, ErrMismatch) {
 			m.stop(err)
@@ -52,33 +49,31 @@ func (m *Mirror) follow() {
 
 // watch returns why the watch ended.
 func (m *Mirror) watch() error {
-	var verified time.Time
-	beforeResuming := func() error {
-		m.markVerified(false)
-		pause(m.ctx, time.Until(verified.Add(retryInterval))) // to spare etcd if streams keep breaking
-		defer func() { verified = time.Now() }()
-		return m.verify()
-	}
-	ctx, end := context.WithCancelCause(watch.ReportProxy(m.ctx, &m.proxied))
+	ctx, end := context.WithCancelCause(m.ctx)
 	defer end(nil)
 	m.endWatch.Store(&end)
-	opts := store.WatchOptions{AfterRevision: m.current.Load().revision}
-	for item, err := range m.store.Watch(rpc.WithVeto(ctx, beforeResuming), m.prefix, opts) {
-		if err != nil {
-			return cmp.Or(context.Cause(ctx), err)
-		}
-		s, changes := m.current.Load().after(item.Revision, item.Events)
-		if len(item.Events) == 0 {
+	var resumed time.Time
+	w := watch.Watch{After: m.current.Load().revision, Marks: true, Permitted: true, BeforeResuming: func() error {
+		m.markVerified(nil)
+		pause(m.ctx, time.Until(resumed.Add(retryInterval))) // to spare etcd if streams keep breaking
+		defer func() { resumed = time.Now() }()
+		return m.verify()
+	}}
+	w.Key, w.End = rpc.PrefixRange(m.prefix)
+	err := m.parts.Watches.Run(ctx, w, func(revision int64, events []*mvccpb.Event) bool {
+		s, changes := m.current.Load().after(revision, events)
+		if len(events) == 0 {
 			m.noProgress.Store(false)
 		} else {
 			m.backlog.add(s, changes)
 		}
 		if m.saver != nil {
-			m.saver.note(s, item.Events, false)
+			m.saver.note(s, events, false)
 		}
 		m.publish(s)
-	}
-	return nil
+		return true
+	})
+	return cmp.Or(context.Cause(ctx), err)
 }
 
 // list reads a snapshot of prefix from etcd.
@@ -102,19 +97,11 @@ func (m *Mirror) relist(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	old := m.current.Load()
-	if old != nil {
+	if old := m.current.Load(); old != nil {
 		s.seq = old.seq + 1
 	}
-	if old != nil && old.clusterID != 0 {
-		s.clusterID, err = old.clusterID, m.checkCluster(ctx)
-	} else {
-		s.clusterID, err = m.clusterID(ctx)
-	}
-	if err != nil {
-		return err
-	}
-	s.verified = true
+	m.verifiedAt, m.verifiedIn = time.Now(), m.parts.Cluster.History().Epoch()
+	s.clusterID, s.verifiedIn = m.parts.Cluster.ID(), m.verifiedIn
 	m.backlog.clear()
 	if m.saver != nil {
 		m.saver.note(s, nil, true)
@@ -135,34 +122,31 @@ func (m *Mirror) publish(s *snapshot) {
 // keepInTouch asks the cluster for its revision, and sees whether the copy
 // gets there. The watch cannot tell: a quiet one looks like one that is cut off.
 func (m *Mirror) keepInTouch() {
-	for {
-		ctx, cancel := context.WithTimeout(m.ctx, touchTimeout)
-		revision, err := m.readRevision(ctx)
-		if err == nil {
-			_, err = m.await(ctx, revision, true)
+	for wanted := int64(0); m.ctx.Err() == nil; {
+		round, cancel := context.WithTimeout(m.ctx, touchInterval)
+		revision, err := m.readRevision(round)
+		// grpc-proxy hides an outage from the watch, and after one the copy must be verified.
+		if end := m.endWatch.Load(); err != nil && end != nil && m.parts.Cluster.Proxied() {
+			(*end)(err)
 		}
-		cancel()
+		if err == nil {
+			s := m.current.Load()
+			keepsUp := s.isVerified() && s.revision >= wanted && m.inTouch.Load()
+			if _, err = m.await(round, revision, true); keepsUp && round.Err() != nil {
+				err = nil
+			}
+			wanted = revision
+		}
 		if err != nil {
 			m.loseTouch(err)
 		} else {
 			m.inTouch.Store(true)
 		}
-		if errors.Is(err, store.ErrClosed) || !pause(m.ctx, touchInterval) {
-			return
+		if !errors.Is(err, store.ErrClosed) {
+			<-round.Done()
 		}
-	}
-}
-
-// noticeOutages ends a watch that runs through grpc-proxy when etcd does not answer,
-// so that the copy is verified. keepInTouch cannot: it may be waiting for the copy.
-func (m *Mirror) noticeOutages() {
-	for pause(m.ctx, touchInterval) {
-		if m.proxied.Load() {
-			ctx, cancel := context.WithTimeout(m.ctx, touchTimeout-touchInterval)
-			if _, err := m.readRevision(ctx); err != nil {
-				(*m.endWatch.Load())(err)
-			}
-			cancel()
+		if cancel(); errors.Is(err, store.ErrClosed) {
+			return
 		}
 	}
 }

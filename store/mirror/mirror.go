@@ -13,9 +13,12 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/modrev-kv/modrev/internal/batch"
-	"github.com/modrev-kv/modrev/internal/rpc"
+	"github.com/modrev-kv/modrev/internal/conn"
+	"github.com/modrev-kv/modrev/internal/hidden"
+	"github.com/modrev-kv/modrev/internal/parts"
 	"github.com/modrev-kv/modrev/store"
 )
 
@@ -41,6 +44,7 @@ type Options struct {
 // concurrent use.
 type Mirror struct {
 	store  *store.Store
+	parts  *parts.Parts // of store
 	prefix string
 	saver  *saver // nil without a file
 
@@ -49,13 +53,14 @@ type Mirror struct {
 	inTouch atomic.Bool
 	trouble atomic.Pointer[error] // why it is not in touch
 
-	revisions batch.Queue[struct{}, int64] // shares the reads of the cluster's revision
+	revisions batch.Queues[struct{}, int64] // shares the reads of the cluster's revision
 	// noProgress is set from when a wait for the watch was in vain until its next mark.
 	noProgress atomic.Bool
-	// proxied is set while the watch runs through grpc-proxy, where it outlasts even
-	// a restore. An outage must then end it, through endWatch.
-	proxied  atomic.Bool
-	endWatch atomic.Pointer[context.CancelCauseFunc]
+	endWatch   atomic.Pointer[context.CancelCauseFunc]
+
+	// The copy was last found to be the cluster's then. Only follow uses these, after Open.
+	verifiedAt time.Time
+	verifiedIn *conn.Epoch
 
 	stopped chan struct{} // closed once the copy will advance no further
 
@@ -70,7 +75,7 @@ type Mirror struct {
 // bounds. To start without etcd, open the Store with store.WithLazyConnect.
 func Open(ctx context.Context, s *store.Store, prefix string, opts Options) (*Mirror, error) {
 	m := &Mirror{store: s, prefix: prefix, stopped: make(chan struct{})}
-	m.ctx, m.stop = context.WithCancelCause(context.Background())
+	m.ctx, m.stop = context.WithCancelCause(conn.InScopeOf(ctx, context.Background()))
 	m.revisions.Plan, m.revisions.Send, m.revisions.CallCost = shareAll, m.sendRevisionRead, revisionReadCost
 	m.close = sync.OnceValue(m.shutDown)
 	if err := m.open(ctx, opts.File); err != nil {
@@ -79,7 +84,6 @@ func Open(ctx context.Context, s *store.Store, prefix string, opts Options) (*Mi
 	}
 	m.workers.Go(m.follow)
 	m.workers.Go(m.keepInTouch)
-	m.workers.Go(m.noticeOutages)
 	if m.saver != nil {
 		m.workers.Go(func() { m.saver.run(m.ctx) })
 	}
@@ -90,6 +94,7 @@ func (m *Mirror) open(ctx context.Context, path string) error {
 	if m.store == nil {
 		return fmt.Errorf("%w: nil Store", store.ErrInvalid)
 	}
+	m.parts = hidden.Of(m.store)
 	if path != "" {
 		f, saved, err := openFile(path, m.prefix)
 		if err != nil {
@@ -106,7 +111,7 @@ func (m *Mirror) open(ctx context.Context, path string) error {
 			return nil
 		}
 	}
-	if err := rpc.Reread(func() error { return m.relist(ctx) }); err != nil {
+	if err := conn.Reread(func() error { return m.relist(ctx) }); err != nil {
 		return err
 	}
 	m.inTouch.Store(true)

@@ -126,7 +126,7 @@ func (m *Mirror) read(ctx context.Context, key string, opts ReadOptions, fromEtc
 func (m *Mirror) await(ctx context.Context, revision int64, verified bool) (*snapshot, error) {
 	for m.ctx.Err() == nil {
 		s := m.current.Load()
-		if s.revision >= revision && (s.verified || !verified) {
+		if s.revision >= revision && (s.isVerified() || !verified) {
 			return s, nil
 		}
 		m.store.RequestProgress(revision)

@@ -9,6 +9,8 @@ import (
 
 	"github.com/google/btree"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/modrev-kv/modrev/internal/conn"
 )
 
 // entry is a key and all that etcd says of it. It never changes.
@@ -59,9 +61,9 @@ type snapshot struct {
 	clusterID uint64
 	revision  int64
 	tree      *btree.BTreeG[slot]
-	// verified says that the copy was found to be of the cluster's present history,
-	// and that the watch has not broken since.
-	verified bool
+	// verifiedIn is the history that the copy was found to be of. It is nil once the watch
+	// has broken.
+	verifiedIn *conn.Epoch
 
 	seq      int64         // grows when the tree changes, which progress alone does not do
 	changed  chan struct{} // closed when a snapshot with a later seq is published
@@ -76,6 +78,8 @@ func newSnapshot(clusterID uint64, revision int64) *snapshot {
 		changed: make(chan struct{}), replaced: make(chan struct{}),
 	}
 }
+
+func (s *snapshot) isVerified() bool { return s.verifiedIn != nil && s.verifiedIn.Err() == nil }
 
 // successor returns a snapshot with the same keys, for the caller to finish.
 func (s *snapshot) successor() *snapshot {

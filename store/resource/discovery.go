@@ -9,18 +9,21 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"golang.org/x/sync/singleflight"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/store"
 )
 
 const (
 	descriptorVersion = 1
 	catalogLife       = time.Minute
+	maxCatalogs       = 256
 )
 
 // Descriptor says what a resource is called. Only Group may hold a dot.
@@ -47,8 +50,10 @@ type Discovery struct {
 	prefix string
 
 	loads      singleflight.Group
-	cached     atomic.Pointer[catalog]
 	registered atomic.Pointer[time.Time] // last, through this Discovery
+
+	mu     sync.Mutex
+	cached map[conn.Scope]*catalog // nobody is answered from what another was allowed to read
 }
 
 // catalog is every descriptor, from a read that began at asked.
@@ -61,7 +66,7 @@ type catalog struct {
 // NewDiscovery returns the Discovery whose descriptors are kept under prefix,
 // such as "/discovery/". It makes no request.
 func NewDiscovery(s *store.Store, prefix string) *Discovery {
-	d := &Discovery{store: s, prefix: strings.TrimSuffix(prefix, "/") + "/"}
+	d := &Discovery{store: s, prefix: strings.TrimSuffix(prefix, "/") + "/", cached: map[conn.Scope]*catalog{}}
 	d.registered.Store(&time.Time{})
 	return d
 }
@@ -96,7 +101,10 @@ func (d *Discovery) Register(ctx context.Context, descriptor Descriptor) error {
 // A name that the cache cannot resolve is looked up afresh.
 func (d *Discovery) Resolve(ctx context.Context, name string) (Descriptor, error) {
 	began := time.Now()
-	for c := d.cached.Load(); ; {
+	d.mu.Lock()
+	c := d.cached[conn.ScopeOf(ctx)]
+	d.mu.Unlock()
+	for {
 		if c != nil && began.Sub(c.asked) < catalogLife && !c.asked.Before(*d.registered.Load()) {
 			descriptor, err := c.resolve(name)
 			if err == nil {
@@ -115,7 +123,8 @@ func (d *Discovery) Resolve(ctx context.Context, name string) (Descriptor, error
 }
 
 func (d *Discovery) load(ctx context.Context) (*catalog, error) {
-	loading := d.loads.DoChan("", func() (any, error) {
+	scope := conn.ScopeOf(ctx)
+	loading := d.loads.DoChan(string(scope), func() (any, error) {
 		c := &catalog{asked: time.Now()}
 		// Not under ctx, for others may be waiting. The Store bounds it.
 		response, err := d.store.List(context.WithoutCancel(ctx), d.prefix, store.ListOptions{})
@@ -131,12 +140,18 @@ func (d *Discovery) load(ctx context.Context) (*catalog, error) {
 				c.undecodable = &DecodeError{Key: string(kv.Key), Err: cmp.Or[error](err, errUnknownVersion)}
 			}
 		}
-		d.cached.Store(c)
-		return nil, nil
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		if len(d.cached) == maxCatalogs {
+			clear(d.cached)
+		}
+		d.cached[scope] = c
+		return c, nil
 	})
 	select {
 	case result := <-loading:
-		return d.cached.Load(), result.Err
+		c, _ := result.Val.(*catalog)
+		return c, result.Err
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}

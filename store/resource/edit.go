@@ -8,7 +8,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/rpc"
+	"github.com/modrev-kv/modrev/internal/leasing"
 	"github.com/modrev-kv/modrev/store"
 	"github.com/modrev-kv/modrev/txn"
 )
@@ -84,7 +84,7 @@ func (o WriteOptions) checkExpiry() error {
 	case o.LeaseID != clientv3.NoLease:
 		return invalid("both TTL and LeaseID are set")
 	default:
-		return rpc.CheckTTL(o.TTL)
+		return leasing.CheckTTL(o.TTL)
 	}
 }
 

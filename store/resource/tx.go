@@ -5,7 +5,8 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
-	transaction "github.com/modrev-kv/modrev/internal/update"
+	"github.com/modrev-kv/modrev/internal/hidden"
+	"github.com/modrev-kv/modrev/internal/transact"
 	"github.com/modrev-kv/modrev/store"
 	"github.com/modrev-kv/modrev/txn"
 )
@@ -20,11 +21,16 @@ import (
 // on. After a write has failed in any other way, the transaction writes nothing.
 type Tx[T any] struct {
 	c  *Collection[T]
-	tx *transaction.Tx
+	tx *transact.Tx
 }
 
 // In returns the Collection inside tx, which is from the Transact of its own Store.
-func (c *Collection[T]) In(tx *store.Tx) Tx[T] { return Tx[T]{c, (*transaction.Handle)(tx).Tx()} }
+func (c *Collection[T]) In(tx *store.Tx) Tx[T] {
+	if tx == nil {
+		return Tx[T]{c: c}
+	}
+	return Tx[T]{c, *hidden.Of(tx)}
+}
 
 // Get returns an object, or ErrNotFound.
 func (t Tx[T]) Get(ref Ref) (Object[T], error) {
@@ -41,7 +47,7 @@ func (t Tx[T]) Get(ref Ref) (Object[T], error) {
 }
 
 func (t Tx[T]) get(key string) (*mvccpb.KeyValue, error) {
-	if err := t.tx.RequireStore(t.c.store); err != nil {
+	if err := t.tx.RequireStore(hidden.Of(t.c.store)); err != nil {
 		return nil, err
 	}
 	return t.tx.Get(key)
@@ -96,7 +102,7 @@ func (t Tx[T]) edit(key string, guards []txn.Guard, change func(*mvccpb.KeyValue
 	if err != nil || edit == nil {
 		return kv.GetModRevision(), err
 	}
-	if err := t.tx.Write(key, transaction.Edit(*edit)); err != nil {
+	if err := t.tx.Write(key, transact.Edit(*edit)); err != nil {
 		return 0, err
 	}
 	kv, err = t.get(key)

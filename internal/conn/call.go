@@ -1,0 +1,252 @@
+package conn
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/peer"
+
+	"github.com/modrev-kv/modrev/internal/conn/core"
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+// call is one attempt on one connection.
+type call struct {
+	core.Call
+	traffic traffic
+	conn    *conn
+	token   *string
+	ctx     context.Context // the caller's, cancellable, with the metadata
+	cancel  context.CancelCauseFunc
+	peer    peer.Peer // empty if gRPC opened no stream
+	// unanswered is when a stream sent the first request that no message has followed.
+	unanswered atomic.Pointer[time.Time]
+}
+
+// Invoke makes one attempt at a unary call.
+func (c *Cluster) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
+	token, err := c.signIn(ctx)
+	if err != nil {
+		return err
+	}
+	return c.invoke(ctx, token, method, request, reply, opts...)
+}
+
+func (c *Cluster) invoke(ctx context.Context, token *string, method string, request, reply any, opts ...grpc.CallOption) error {
+	call, failure := c.begin(ctx, unaryTraffic(request, opts), token)
+	if failure != nil {
+		return failure
+	}
+	defer call.cancel(nil)
+	tellPeer(call.conn, opts)
+	opts = append(opts[:len(opts):len(opts)], grpc.Peer(&call.peer))
+	epoch, atLeast := c.history.Epoch(), int64(0)
+	if linearizable(request) {
+		atLeast = epoch.Newest()
+	}
+	err := call.conn.Invoke(call.ctx, method, request, reply, opts...)
+	call.conn.member.untrack(call, err == nil && call.Kind != core.Local)
+	if err == nil {
+		return c.checkReply(call.conn, reply, epoch, atLeast)
+	}
+	failure = c.explain(ctx, call, err)
+	if call.peer.Addr == nil && neverConnected(err) {
+		if call.ctx.Err() == nil {
+			c.noteFailure(call.conn, err)
+		}
+		return failure.Unsent()
+	}
+	return failure
+}
+
+// checkReply takes the evidence in a reply's header, and refuses a reply that is of
+// another cluster or has less than the revision atLeast. A proxy may leave fields out.
+func (c *Cluster) checkReply(conn *conn, reply any, epoch *Epoch, atLeast int64) error {
+	headed, ok := reply.(interface{ GetHeader() *pb.ResponseHeader })
+	if !ok || headed.GetHeader().GetClusterId() == 0 {
+		return nil
+	}
+	header, r := headed.GetHeader(), c.route.Load()
+	switch {
+	case r.cluster != 0 && header.ClusterId != r.cluster:
+		c.noteFailure(conn, core.ErrOtherCluster)
+		return fault.Unavailable("the reply is from another cluster")
+	case header.Revision != 0 && header.Revision < atLeast:
+		c.update(func(now time.Time) {
+			if conn.state != nil && epoch.Err() == nil {
+				c.core.Behind(conn.state, now)
+			}
+		})
+		return fault.Unavailable(fmt.Sprintf("the member is at revision %d, and the cluster has been at %d", header.Revision, atLeast))
+	case header.RaftTerm > r.term && c.term.Swap(header.RaftTerm) != header.RaftTerm:
+		c.update(c.core.Doubt) // there has been an election
+	}
+	epoch.Saw(header.Revision)
+	return nil
+}
+
+// neverConnected recognises gRPC's words for a call that found no connection.
+// An empty peer alone would not do: an interceptor may drop call options.
+func neverConnected(err error) bool {
+	message := rpctypes.ErrorDesc(err)
+	return strings.HasPrefix(message, "connection error") || strings.Contains(message, "while waiting for")
+}
+
+func (c *Cluster) begin(ctx context.Context, t traffic, token *string) (*call, *fault.Error) {
+	r := c.route.Load()
+	m, failure := c.pick(ctx, r, t)
+	if err := ctx.Err(); err != nil && (failure == nil || failure.Transient) {
+		failure = fault.Classify(ctx, err).Unsent()
+	}
+	if failure != nil {
+		return nil, failure
+	}
+	call := &call{Call: core.Call{Kind: t.kind, Unary: t.unary(), Began: time.Now()}, traffic: t, token: token}
+	call.Deadline, _ = ctx.Deadline()
+	if failure := c.place(ctx, call, m, r.patience(m)); failure != nil {
+		return nil, failure
+	}
+	// A member that has no leader refuses a call that requires one at once, and ends such
+	// a watch within seconds, which spares us from asking. The header takes a tenth of a
+	// call's memory, so it is left out where a leader is sure to be found.
+	requireLeader := call.Kind != core.Local && (m != r.leader || !r.settled)
+	if !t.unary() {
+		requireLeader = t.watch && r.failure == nil && !call.conn.peer.Load().Proxy
+	}
+	call.ctx = withToken(call.ctx, token, requireLeader)
+	return call, nil
+}
+
+// place puts call on a connection to m, and may wait for one to come up.
+func (c *Cluster) place(ctx context.Context, call *call, m *member, patience time.Duration) *fault.Error {
+	call.ctx, call.cancel = context.WithCancelCause(ctx)
+	for {
+		pending, failure := m.track(call, patience)
+		if pending != nil {
+			select {
+			case <-pending.judged.Done():
+			case <-time.After(time.Until(pending.added.Add(patience))):
+			case <-ctx.Done():
+				failure = fault.Classify(ctx, ctx.Err()).Unsent()
+			}
+		}
+		if failure != nil {
+			call.cancel(nil)
+		}
+		if failure != nil || pending == nil {
+			return failure
+		}
+	}
+}
+
+// noteFailure takes conn out of use.
+func (c *Cluster) noteFailure(conn *conn, err error) {
+	c.update(func(now time.Time) {
+		if conn.state != nil { // nil if its member has been removed
+			c.core.Failed(conn.state, failureOf(err), now)
+		}
+	})
+}
+
+// explain classifies the failure of a call and acts on what it shows.
+func (c *Cluster) explain(ctx context.Context, call *call, err error) *fault.Error {
+	failure := fault.Classify(ctx, err)
+	switch {
+	case c.session.expire(call.token, failure):
+		failure.Transient = true
+	case errors.Is(failure, rpctypes.ErrNoLeader):
+		c.noteFailure(call.conn, err)
+		if requiresLeader(ctx) && c.route.Load().failure != nil {
+			failure.Transient = false // the caller asked not to wait for an election
+		} else if call.traffic.watch {
+			return fault.Unavailable("the member has no leader") // clientv3 would not resume after etcd's words
+		}
+	case errors.Is(failure, rpctypes.Error(rpctypes.ErrGRPCNotSupportedForLearner)):
+		c.noteFailure(call.conn, err)
+	case failure.Refused || !failure.Transient:
+	case c.ctx.Err() != nil:
+		return fault.Closed()
+	default:
+		if cause, ok := errors.AsType[*fault.Error](context.Cause(call.ctx)); ok {
+			return cause
+		}
+		c.reviewSoon() // the connection may be lost
+	}
+	return failure
+}
+
+// NewStream makes one attempt to open a stream. The stream fails with a
+// transient error if its member is set aside or its token has expired.
+func (c *Cluster) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	token, err := c.signIn(ctx)
+	if err != nil {
+		return nil, err
+	}
+	call, failure := c.begin(ctx, streamTraffic(method), token)
+	if failure != nil {
+		return nil, failure
+	}
+	context.AfterFunc(call.ctx, func() { call.conn.member.untrack(call, false) })
+	tellPeer(call.conn, opts)
+	s := &clientStream{cluster: c, ctx: ctx, call: call, epoch: c.history.Epoch()}
+	// Open has checked only the members that it could reach.
+	if call.traffic.watch {
+		if failure := call.conn.checkVersion(Supported); failure != nil {
+			return nil, s.end(failure)
+		}
+	}
+	if s.ClientStream, err = call.conn.NewStream(call.ctx, desc, method, opts...); err != nil {
+		return nil, s.end(err)
+	}
+	return s, nil
+}
+
+type clientStream struct {
+	grpc.ClientStream
+	cluster *Cluster
+	ctx     context.Context
+	call    *call
+	epoch   *Epoch
+}
+
+func (s *clientStream) SendMsg(message any) error {
+	if s.call.unanswered.Load() == nil {
+		s.call.unanswered.Store(new(time.Now()))
+	}
+	return s.ClientStream.SendMsg(message)
+}
+
+func (s *clientStream) RecvMsg(message any) error {
+	err := s.ClientStream.RecvMsg(message)
+	if err == nil {
+		s.call.unanswered.Store(nil)
+		err = s.cluster.checkReply(s.call.conn, message, s.epoch, 0)
+	}
+	if err != nil {
+		return s.end(err)
+	}
+	// etcd refuses a watch in band, and a stream keeps the token that it was
+	// opened with, so only a new stream helps.
+	if r, ok := message.(*pb.WatchResponse); ok && r.Canceled && r.Created {
+		if s.cluster.session.expire(s.call.token, fault.WatchRefusal(r.CancelReason)) {
+			return s.end(fault.Unavailable("the auth token expired"))
+		}
+	}
+	return nil
+}
+
+func (s *clientStream) end(err error) error {
+	defer s.call.cancel(nil)
+	if errors.Is(err, io.EOF) {
+		return io.EOF
+	}
+	return s.cluster.explain(s.ctx, s.call, err)
+}

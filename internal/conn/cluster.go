@@ -1,0 +1,181 @@
+// Package conn is a Store's connection to an etcd cluster. It picks a member for each
+// call, signs in, and abandons calls that are stuck on a sick member. It also has the
+// one answer to each of five questions, which the other packages ask:
+//
+//   - May this connection carry a call? Once it has shown the chosen cluster's ID: see
+//     core.Core.Admits. No reply with another ID reaches a caller.
+//   - For whom is this call made? For a [Scope].
+//   - May it be sent again? A [Cluster] never does that, and [Retrying] does where it is safe.
+//   - Is this still the history that I knew? While its [Epoch] lasts.
+//   - What can the other end do? What its [Peer] says.
+//
+// Package core makes the decisions. This package does the I/O around it.
+package conn
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/modrev-kv/modrev/internal/conn/core"
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+// defaultDialTimeout bounds Await when nothing else does.
+const defaultDialTimeout = 10 * time.Second
+
+// Cluster implements grpc.ClientConnInterface. Its errors are *fault.Error.
+//
+// Its lock is taken before a member's, and no call takes it on the way to etcd.
+type Cluster struct {
+	cfg     clientv3.Config
+	log     *logger
+	session session
+	history History
+	route   atomic.Pointer[route]
+	turn    atomic.Uint64 // breaks ties between equal members
+	wanted  atomic.Bool   // a call has found no member since the last review
+	term    atomic.Uint64 // the last unexpected one that a reply has shown
+	wake    chan struct{} // asks for a review
+
+	ctx     context.Context
+	stop    context.CancelFunc
+	workers sync.WaitGroup
+
+	mu        sync.Mutex // guards what follows, and all state of package core
+	core      core.Core
+	members   []*member
+	resolving map[string]bool // the endpoints whose names are being looked up
+	reviewed  chan struct{}   // closed and replaced after each review
+}
+
+// New starts to connect, and does not wait. login, if not nil, replaces the
+// credentials in cfg.
+func New(cfg clientv3.Config, login LoginFunc, log *slog.Logger) (*Cluster, error) {
+	if err := checkConfig(cfg, login); err != nil {
+		return nil, err
+	}
+	cfg.DialOptions, cfg.TLS = slices.Clone(cfg.DialOptions), cfg.TLS.Clone()
+	c := &Cluster{cfg: cfg, log: startLogger(log), resolving: map[string]bool{}, reviewed: make(chan struct{}), wake: make(chan struct{}, 1)}
+	c.session.init(cfg, login)
+	c.ctx, c.stop = context.WithCancel(context.Background())
+
+	var err error
+	for _, text := range cfg.Endpoints {
+		e, parseErr := parseEndpoint(text, cfg.TLS != nil)
+		err = errors.Join(err, parseErr)
+		if parseErr == nil {
+			err = errors.Join(err, c.addEndpoint(e, true))
+		}
+	}
+	if err != nil {
+		c.Close()
+		return nil, err
+	}
+	c.update(func(time.Time) {})
+	c.workers.Go(c.reviewLoop)
+	if cfg.AutoSyncInterval > 0 {
+		c.workers.Go(c.syncLoop)
+	}
+	return c, nil
+}
+
+func checkConfig(cfg clientv3.Config, login LoginFunc) error {
+	switch {
+	case len(cfg.Endpoints) == 0:
+		return fault.Invalid("%w", clientv3.ErrNoAvailableEndpoints)
+	case cfg.Token != "" && (cfg.Username != "" || cfg.Password != ""):
+		return fault.Invalid("%w", clientv3.ErrMutuallyExclusiveCfg)
+	case login != nil && cfg.Token+cfg.Username+cfg.Password != "":
+		return fault.Invalid("WithLogin excludes the Config's Username, Password and Token")
+	case cfg.MaxCallSendMsgSize < 0 || cfg.MaxCallRecvMsgSize < 0:
+		return fault.Invalid("a message size limit is negative")
+	}
+	return nil
+}
+
+// Await returns once a member has proved to have a quorum and has accepted
+// the password, if there is one.
+func (c *Cluster) Await(ctx context.Context) error {
+	timeout := c.cfg.DialTimeout
+	if _, bounded := ctx.Deadline(); !bounded && timeout <= 0 {
+		timeout = defaultDialTimeout
+	}
+	if timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, timeout)
+		defer cancel()
+	}
+	for {
+		c.wanted.Store(true)
+		c.mu.Lock()
+		reviewed, problems := c.reviewed, c.core.Problems()
+		hopeless := !slices.ContainsFunc(c.members, func(m *member) bool { return !isTLSFailure(m.state.Failure()) })
+		c.mu.Unlock()
+		if hopeless {
+			return fault.Unavailable(problems)
+		}
+		if c.route.Load().failure == nil {
+			_, err := c.signIn(ctx)
+			switch {
+			case err == nil && c.route.Load().failure == nil: // a sign-in starts a new vote
+				return nil
+			case err != nil && !fault.IsTransient(err):
+				return err
+			case err != nil:
+				problems = err.Error()
+			}
+		}
+		select {
+		case <-reviewed:
+		case <-ctx.Done():
+			return fmt.Errorf("%w: %w", ctx.Err(), fault.Unavailable(problems))
+		}
+	}
+}
+
+func isTLSFailure(err error) bool {
+	return err != nil && strings.Contains(err.Error(), "tls: ")
+}
+
+// History returns the cluster's.
+func (c *Cluster) History() *History { return &c.history }
+
+// Proxied reports whether any endpoint is a grpc-proxy.
+func (c *Cluster) Proxied() bool { return c.route.Load().proxied }
+
+// ID returns that of the chosen cluster, or 0 if no member has told it.
+func (c *Cluster) ID() uint64 { return c.route.Load().cluster }
+
+// Endpoints returns the members' endpoints, each once.
+func (c *Cluster) Endpoints() []string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	names := make([]string, len(c.members))
+	for i, m := range c.members {
+		names[i] = m.name
+	}
+	return slices.Compact(names)
+}
+
+// Close fails the calls in flight and waits for the Cluster's goroutines.
+func (c *Cluster) Close() {
+	c.mu.Lock()
+	c.stop()
+	c.route.Store(&route{failure: fault.Closed().Unsent()})
+	members := c.members
+	c.mu.Unlock()
+	for _, m := range members {
+		m.close(fault.Closed())
+	}
+	c.workers.Wait()
+	c.log.close()
+}

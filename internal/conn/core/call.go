@@ -1,0 +1,95 @@
+package core
+
+import (
+	"slices"
+	"time"
+)
+
+const (
+	// Patience is how long a call without a deadline waits on a connection that
+	// shows no life.
+	Patience = 30 * time.Second
+	// electionGrace lets a new leader commit what it inherited.
+	electionGrace = 200 * time.Millisecond
+	// uploadPerRoundTrip is half of HTTP/2's smallest window. It tells how long
+	// large requests may still be on their way, which extends that grace.
+	uploadPerRoundTrip = 32 << 10
+)
+
+// Kind says what it costs to give up on a call.
+type Kind uint8
+
+// The kinds.
+const (
+	Write     Kind = iota // its outcome becomes unknown
+	SmallRead             // next to nothing
+	LargeRead             // the work and the bytes so far
+	Stream                // it must be resumed
+	Local                 // it takes no quorum, and the caller may be unable to resume it
+)
+
+// Call is an attempt that is in flight.
+type Call struct {
+	Kind            Kind
+	Unary           bool
+	Began, Deadline time.Time // Deadline is zero if there is none
+}
+
+// ReasonToAbandon says why call, which is on conn, should end now. It is empty
+// if the call should go on. It goes by the last Step.
+func (c *Core) ReasonToAbandon(conn *Conn, call Call) string {
+	now := c.stepped
+	switch {
+	case c.Foreign(conn.member):
+		return "the member is of another cluster"
+	case c.shouldMove(conn, call, now), call.Kind == Stream && conn.member.main().behind() && c.best == well:
+		return "the member was set aside"
+	case call.Kind == Write && c.lostInElection(conn, call, now):
+		return "the leader changed"
+	case call.Unary && call.Deadline.IsZero() && conn.owesAnswer() && min(c.since(conn.quietSince, now), now.Sub(call.Began)) > Patience:
+		return "no reply in " + Patience.String()
+	default:
+		return ""
+	}
+}
+
+// shouldMove reports whether call would fare better on another connection.
+func (c *Core) shouldMove(conn *Conn, call Call, now time.Time) bool {
+	silence := conn.silence(now)
+	if conn.failure != nil && conn.missed > 0 && call.Kind != Write {
+		silence = silent // its own word needs only one witness
+	}
+	if silence <= c.best {
+		return false
+	}
+	switch call.Kind {
+	case SmallRead:
+		return true
+	case LargeRead:
+		// It may be what slows the member, and would slow the next one too.
+		halfGone := !call.Deadline.IsZero() && now.Sub(call.Began) > call.Deadline.Sub(now)
+		return silence == silent || halfGone
+	case Local:
+		return silence == silent && !conn.leaderless
+	default:
+		return silence == silent
+	}
+}
+
+// lostInElection reports whether a write went to a leader that was deposed
+// before committing it. etcd drops such a proposal, and says nothing for 7 s.
+func (c *Core) lostInElection(conn *Conn, call Call, now time.Time) bool {
+	settled := c.election.noticed.Add(electionGrace)
+	if !call.Began.Before(c.election.noticed) || now.Before(settled) {
+		return false
+	}
+	if conn.silence(now) != well {
+		return true
+	}
+	if !conn.provedAt.After(settled) {
+		return false
+	}
+	// The member has since caught up with the new leader, and still has no answer.
+	upload := time.Duration(conn.uploading/uploadPerRoundTrip) * slices.Max(conn.latencies)
+	return conn.provedAt.After(call.Began.Add(upload))
+}

@@ -1,0 +1,182 @@
+package core
+
+import (
+	"fmt"
+	"log/slog"
+	"slices"
+	"time"
+)
+
+const (
+	// unhealthyAfter only decides what is reported. No call is moved by the clock.
+	unhealthyAfter = 2 * time.Second
+	// redialAfter is how long Main may prove nothing before a Spare is dialled
+	// beside it, and how long after that the next one is.
+	redialAfter = 5 * time.Second
+	// spareLasts bounds the number of Spares that are being dialled.
+	spareLasts   = 4 * redialAfter
+	resolveEvery = 2 * time.Second
+	// closeIdleAfter applies to all connections but Main.
+	closeIdleAfter = 5 * time.Minute
+)
+
+// rank orders members from best to worst. Only the first three get calls.
+type rank int
+
+const (
+	well rank = iota
+	slow
+	silent
+	unknown // it has not yet shown that it is of the cluster
+	down
+)
+
+// Member is what is known of one address.
+type Member struct {
+	name       string
+	configured bool
+	conns      []*Conn // the first is Main
+
+	// What its Main connections have told.
+	clusterID     uint64
+	id            uint64
+	leader, term  uint64
+	formerCluster uint64 // the clusterID that it told before this one
+	strayDials    int    // how many in a row have told another
+
+	rank               rank   // as of the last Step
+	problem            string // likewise; empty if it is healthy
+	reported           bool   // the problem has been logged
+	redialed, resolved time.Time
+}
+
+// AddConn adds a connection to m. A Main one takes the place of the last, and what was
+// wrong with that holds until the new one has passed a probe.
+func (m *Member) AddConn(use Use, now time.Time) *Conn {
+	conn := &Conn{member: m, use: use, added: now, used: now}
+	m.conns = append(m.conns, conn)
+	if old := m.main(); use == Main && old != conn {
+		if conn.failure = old.failure; old.failure != nil {
+			conn.quietSince, conn.missed, conn.lastRound = old.quietSince, old.missed, old.lastRound
+			conn.probeSent, conn.callsThen = old.probeSent, old.callsThen
+		}
+		m.conns[0], m.conns[len(m.conns)-1] = conn, old
+		old.use, old.retired = Overflow, true
+	}
+	return conn
+}
+
+// NeedsMain reports whether m's Main connection is spent, so that another must be added.
+func (m *Member) NeedsMain() bool { return m.main().spent }
+
+// Problem says why m is not healthy, as of the last Step, or is empty.
+func (m *Member) Problem() string { return m.problem }
+
+// Pending reports whether nothing is known yet, for m or against it.
+func (m *Member) Pending() bool { return m.problem != "" && !m.reported }
+
+// Failure returns why m's last probe or call failed, unless a probe has passed since.
+func (m *Member) Failure() error { return m.main().failure }
+
+func (m *Member) main() *Conn { return m.conns[0] }
+
+func (c *Core) rankMembers(now time.Time) {
+	c.best = down
+	for _, m := range c.members {
+		main := m.main()
+		switch {
+		case main.failure != nil || main.behind() || c.Foreign(m):
+			m.rank = down
+		case !c.belongs(m):
+			m.rank = unknown
+		case main.lateAt.After(main.provedAt):
+			m.rank = max(slow, main.silence(now))
+		default:
+			m.rank = main.silence(now)
+		}
+		c.best = min(c.best, m.rank)
+	}
+}
+
+// report sets m's problem, and logs when m gets one or is rid of it.
+func (c *Core) report(m *Member, now time.Time) {
+	main := m.main()
+	unanswered := main.probing && c.since(main.quietSince, now) > unhealthyAfter
+	switch {
+	case main.failure != nil:
+		m.problem = main.failure.Error()
+	case c.Foreign(m):
+		m.problem = fmt.Sprintf("it is of cluster %x, and other endpoints are not", m.clusterID)
+	case main.behind():
+		m.problem = errBehind.Error()
+	case unanswered || !main.proven || m.rank == silent:
+		m.problem = "no answer"
+	case m.rank == unknown:
+		m.problem = fmt.Sprintf("it is of cluster %x, and most endpoints have not said so", m.clusterID)
+	case m.rank == slow:
+		m.problem = "answers slowly"
+	default:
+		m.problem = ""
+	}
+	switch aside := unanswered || m.rank != well && m.rank != unknown; {
+	case aside && !m.reported:
+		m.reported = true
+		c.log(slog.LevelWarn, "etcd member set aside", slog.String("endpoint", m.name), slog.String("reason", m.problem))
+	case m.problem == "" && m.reported:
+		m.reported = false
+		c.log(slog.LevelInfo, "etcd member readmitted", slog.String("endpoint", m.name))
+	}
+}
+
+// replaceMain promotes a Spare that has kept proving a quorum while Main has
+// not. The old connection may be black-holed, or lead through a load balancer
+// to a sick member.
+func (m *Member) replaceMain(now time.Time) (replaced bool) {
+	i := slices.IndexFunc(m.conns, func(c *Conn) bool {
+		return c.use == Spare && !c.retired && c.failure == nil && !c.provedAt.IsZero() && c.missed == 0
+	})
+	if old := m.main(); i >= 0 && old.silence(now) == silent {
+		m.conns[0], m.conns[i] = m.conns[i], old
+		m.conns[0].use, old.use = Main, Overflow
+		for _, conn := range m.conns[1:] {
+			conn.retired = true // it may lead the same way
+		}
+		return true
+	}
+	return false
+}
+
+// planConns decides which of m's connections to give up, and whether to dial another.
+func (c *Core) planConns(m *Member, now time.Time, plan *Plan) {
+	main := m.main()
+	// The driver learns of a retirement after this Step, and may add a call until
+	// then. So a connection is closed one Step later at the earliest.
+	m.conns = slices.DeleteFunc(m.conns, func(conn *Conn) bool {
+		done := conn.retired && conn.open == 0
+		if done {
+			plan.Close = append(plan.Close, conn)
+		}
+		return done
+	})
+	for _, conn := range m.conns[1:] {
+		broken := conn.spent || conn.failure != nil || conn.silence(now) == silent || main.failure != nil && conn.open == 0
+		if conn.provedAt.IsZero() {
+			// One that never came up stays a while, or else each call would dial another.
+			broken = !conn.probing && now.Sub(conn.added) > redialAfter || now.Sub(conn.added) > spareLasts
+		}
+		if conn.use == Spare {
+			broken = conn.failure != nil || main.alive.After(conn.added) || now.Sub(conn.added) > spareLasts
+		}
+		if broken || now.Sub(conn.used) > closeIdleAfter {
+			conn.retired = true
+		}
+	}
+	if (main.probing || main.leaderless && !main.learner) && c.since(main.quietSince, now) >= redialAfter && now.Sub(m.redialed) >= redialAfter {
+		m.redialed = now
+		plan.Redial = append(plan.Redial, m)
+	}
+	if m.reported && now.Sub(m.resolved) >= resolveEvery {
+		m.resolved = now
+		plan.Resolve = append(plan.Resolve, m)
+	}
+}

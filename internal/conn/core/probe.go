@@ -1,0 +1,88 @@
+package core
+
+import "time"
+
+// A probe costs etcd as much as a call, and a fleet may have thousands of clients that
+// make few calls. So the user's own traffic is the evidence that all is well, and this
+// file asks for a probe only where its answer could change a decision.
+
+const (
+	busyProbeInterval = 200 * time.Millisecond
+	// A member that is avoided, while others serve, gets one probe for this many calls.
+	callsPerProbe = 10
+	// slowProbeInterval is for trouble that holds up no call, and for a call that blocks by design.
+	slowProbeInterval = 5 * time.Second
+	// proxyProbeInterval is for watches behind grpc-proxy, which takes no progress requests
+	// and hides an outage from them.
+	proxyProbeInterval = 2 * time.Second
+	// idleProbeInterval keeps a NAT or a load balancer from dropping a connection that
+	// carries nothing, which the next call would find out the hard way.
+	idleProbeInterval = 40 * time.Second
+)
+
+// Doubt takes note of a sign that something has changed, and has every member probed.
+func (c *Core) Doubt(now time.Time) { c.doubted = now }
+
+// Wanted takes note that a call has found no member to go to.
+func (c *Core) Wanted(now time.Time) { c.wanted = now }
+
+func (c *Core) planProbes(now time.Time, plan *Plan) {
+	suspicious := c.suspicious(now)
+	for i, m := range c.members {
+		for _, conn := range m.conns {
+			// Members are not all probed at once, if they need not be.
+			idle := now.Sub(conn.received) >= idleProbeInterval+time.Duration(i%3)*slowProbeInterval
+			if conn.probing || conn.spent || now.Sub(conn.probeSent) < c.probeInterval(conn, suspicious, idle, now) {
+				continue
+			}
+			if !conn.owesAnswer() {
+				conn.quietSince, conn.missed = now, 0
+			}
+			conn.probing, conn.probeSent, conn.callsThen = true, now, c.calls
+			plan.Probe = append(plan.Probe, conn)
+		}
+	}
+}
+
+// suspicious reports whether a judgement is waiting for evidence, which probes
+// of all members then gather as fast as they may.
+func (c *Core) suspicious(now time.Time) bool {
+	for _, m := range c.members {
+		for _, conn := range m.conns {
+			// Nothing depends on a connection that has no calls and would get none.
+			if (conn.open > 0 || conn.use == Main && conn.failure == nil) && conn.overdue(now) && conn.silence(now) != silent {
+				return true
+			}
+		}
+	}
+	return now.Sub(c.election.noticed) < time.Second
+}
+
+// probeInterval returns how long after its last probe conn is due for the next.
+func (c *Core) probeInterval(conn *Conn, suspicious, idle bool, now time.Time) time.Duration {
+	const never = time.Duration(1<<63 - 1)
+	m, wanted := conn.member, now.Sub(c.wanted) < time.Second
+	unwell := conn.use == Main && m.rank != well
+	avoided := unwell || conn.use == Main && m.id == c.election.leader && now.Before(c.avoidLeaderUntil)
+	switch {
+	case conn.probeSent.IsZero():
+		return 0
+	case conn.use != Main && conn.use != Spare && conn.open == 0: // it speaks for nobody
+	case conn.failure == nil && (suspicious || conn.probeSent.Before(c.doubted)):
+		return roundInterval
+	case conn.probeSent.Before(c.doubted), conn.use == Spare, unwell && wanted && (c.best != well || suspicious), avoided && c.calls-conn.callsThen >= callsPerProbe:
+		return busyProbeInterval
+	case !conn.waiting.IsZero():
+		return min(max(now.Sub(conn.waiting)/4, busyProbeInterval), slowProbeInterval)
+	case conn.use == Main && c.anyBehind():
+		return time.Second // the others' revisions are what it is compared with
+	case conn.proxy && conn.open > 0:
+		return proxyProbeInterval
+	case unwell:
+		return slowProbeInterval
+	}
+	if idle && !conn.retired {
+		return idleProbeInterval
+	}
+	return never
+}

@@ -1,0 +1,151 @@
+package core
+
+import (
+	"log/slog"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// avoidLeaderFor is the hysteresis. Calls that leave a congested leader make it
+// quick again, and must not all return at once.
+const avoidLeaderFor = 3 * time.Second
+
+// Route says where new calls go.
+type Route struct {
+	// Usable holds the members of the best rank. If it is empty, Problem says
+	// what is wrong with each member.
+	Usable  []Choice
+	Problem string
+	// Leaderless holds the members that answer, but have no leader. They can
+	// serve the calls that take no quorum.
+	Leaderless []Choice
+	// Leader is one of Usable, or nil. It saves small reads and writes a hop.
+	Leader *Member
+	// Settled says that Leader is answering promptly.
+	Settled bool
+	// Cluster and Term are what a reply is expected to show; 0 if unknown.
+	Cluster, Term uint64
+}
+
+// Choice is a member that can take calls.
+type Choice struct {
+	Member  *Member
+	Latency time.Duration
+}
+
+// Cost estimates what one more call would wait on a member that has open calls
+// already. Choosing the least spreads calls evenly over equal members, and
+// keeps them from one that is far or congested.
+func Cost(latency time.Duration, open int) time.Duration {
+	const noise = 5 * time.Millisecond
+	return max(latency, noise) * time.Duration(open+1)
+}
+
+func muchSlower(latency, than time.Duration) bool { return latency > 2*than+10*time.Millisecond }
+
+func (c *Core) route(now time.Time) Route {
+	r := Route{Cluster: c.identity.id, Term: c.election.term}
+	for _, m := range c.members {
+		choice := Choice{m, m.main().latency()}
+		switch {
+		case m.rank == c.best && m.rank <= silent:
+			r.Usable = append(r.Usable, choice)
+			if m.id != 0 && m.id == c.election.leader {
+				r.Leader = m
+			}
+		case m.main().leaderless && !c.Foreign(m) && c.Admits(m.main()):
+			r.Leaderless = append(r.Leaderless, choice)
+		}
+	}
+	if len(r.Usable) == 0 {
+		r.Problem = c.Problems()
+	}
+	if r.Leader == nil {
+		return r
+	}
+	for _, other := range r.Usable {
+		if other.Member != r.Leader && muchSlower(r.Leader.worstLatency(now), other.Member.worstLatency(now)) {
+			c.avoidLeaderUntil = now.Add(avoidLeaderFor)
+		}
+	}
+	if now.Before(c.avoidLeaderUntil) {
+		r.Leader = nil
+	} else {
+		r.Settled = r.Leader.rank == well && !r.Leader.main().overdue(now)
+	}
+	return r
+}
+
+// worstLatency includes the Bulk connections in use, where congestion shows first.
+func (m *Member) worstLatency(now time.Time) time.Duration {
+	worst := m.main().latency()
+	for _, conn := range m.conns {
+		if conn.use == Bulk && len(conn.latencies) == 2 && now.Sub(conn.used) < time.Second {
+			worst = max(worst, conn.latency())
+		}
+	}
+	return worst
+}
+
+// Problems says what is wrong with each member that is not healthy.
+func (c *Core) Problems() string {
+	var lines []string
+	for _, m := range c.members {
+		if m.problem != "" {
+			lines = append(lines, m.name+": "+m.problem)
+		}
+	}
+	return strings.Join(lines, "; ")
+}
+
+// election is the newest leadership that a member has reported.
+type election struct {
+	leader, term uint64
+	learnt       time.Time
+	noticed      time.Time // equal to learnt, but zero for the first one seen
+}
+
+// noteElection reports whether the leadership has changed.
+func (c *Core) noteElection(now time.Time) bool {
+	var newest *Member
+	for _, m := range c.members {
+		if m.rank <= slow && m.term != 0 && (newest == nil || m.term > newest.term || m.term == newest.term && newest.leader == 0) {
+			newest = m
+		}
+	}
+	old := c.election
+	switch {
+	case newest == nil:
+		return false
+	case old.term == 0:
+		c.election = election{leader: newest.leader, term: newest.term, learnt: now}
+		return false
+	case newest.term == old.term:
+		c.election.leader = newest.leader
+		return false
+	case newest.term < old.term && !newest.main().provedAt.After(old.learnt):
+		// Only a fresh probe shows that terms began again, as after a restore.
+		return false
+	}
+	c.election = election{leader: newest.leader, term: newest.term, learnt: now, noticed: now}
+	c.log(slog.LevelInfo, "etcd leader changed",
+		slog.String("leader", strconv.FormatUint(newest.leader, 16)), slog.Uint64("term", newest.term))
+	c.blameDeposed(old.leader, now)
+	return true
+}
+
+// blameDeposed spares the calls on a deposed leader the wait for more rounds. If
+// it is silent towards us as well, its peers have confirmed our suspicion.
+func (c *Core) blameDeposed(id uint64, now time.Time) {
+	for _, m := range c.members {
+		if m.id != id || id == c.election.leader {
+			continue
+		}
+		for _, conn := range m.conns {
+			if conn.overdue(now) && now.Sub(conn.quietSince) > slowAfterRounds*Tick {
+				conn.missed = max(conn.missed, slowAfterRounds)
+			}
+		}
+	}
+}

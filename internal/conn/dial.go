@@ -1,0 +1,64 @@
+package conn
+
+import (
+	"cmp"
+	"math"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/keepalive"
+
+	"github.com/modrev-kv/modrev/internal/conn/core"
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+const (
+	defaultSendLimit = 2 << 20
+	// minConnectTimeout is gRPC's default, which a longer DialTimeout raises.
+	minConnectTimeout = 20 * time.Second
+	// wideWindow is the largest that gRPC would grow a window to.
+	wideWindow = 16 << 20
+)
+
+func dial(c *conn) (*grpc.ClientConn, error) {
+	m, cfg := c.member, c.member.cluster.cfg
+	transport := insecure.NewCredentials()
+	if m.secure {
+		transport = credentials.NewTLS(cfg.TLS)
+	}
+	opts := []grpc.DialOption{
+		grpc.WithTransportCredentials(meteredCredentials{transport, &c.meter, &m.streamLimit}),
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: max(cfg.DialTimeout, minConnectTimeout)}),
+		grpc.WithDefaultCallOptions(
+			grpc.MaxCallSendMsgSize(cmp.Or(cfg.MaxCallSendMsgSize, defaultSendLimit)),
+			grpc.MaxCallRecvMsgSize(cmp.Or(cfg.MaxCallRecvMsgSize, math.MaxInt32))),
+	}
+	// Where large and small messages mix, gRPC sizes the windows to the link, so
+	// that little queues ahead of a small one. Elsewhere a wide, fixed window
+	// spares the pings which that takes, and fills a long link at once.
+	if c.use != core.Bulk && c.use != core.Streams {
+		opts = append(opts, grpc.WithStaticStreamWindowSize(wideWindow), grpc.WithStaticConnWindowSize(wideWindow))
+	}
+	if m.socket != "" && (cfg.TLS == nil || cfg.TLS.ServerName == "") {
+		opts = append(opts, grpc.WithAuthority(m.socket))
+	}
+	if m.resolvable() {
+		// A dialer among the user's options replaces this one, and gets the name.
+		opts = append(opts, grpc.WithContextDialer(m.dialName))
+	}
+	if cfg.DialKeepAliveTime > 0 {
+		opts = append(opts, grpc.WithKeepaliveParams(keepalive.ClientParameters{
+			Time: cfg.DialKeepAliveTime, Timeout: cfg.DialKeepAliveTimeout, PermitWithoutStream: cfg.PermitWithoutStream,
+		}))
+	}
+	opts = append(opts, cfg.DialOptions...)
+	// Last, so that no service config can make gRPC resend a write.
+	conn, err := grpc.NewClient(m.target, append(opts, grpc.WithDisableRetry())...)
+	if err != nil {
+		return nil, fault.Invalid("endpoint %q: %w", m.name, err)
+	}
+	return conn, nil
+}

@@ -1,0 +1,182 @@
+package conn
+
+import (
+	"context"
+	"net"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"slices"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/modrev-kv/modrev/internal/conn/core"
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+// This file adds and removes members, as names and the cluster's member list say.
+
+const (
+	lookupTimeout = 10 * time.Second
+	// maxAddresses of one name become members.
+	maxAddresses = 16
+)
+
+// addEndpoint appends a member for e, unless there is one. The caller holds mu,
+// or has not yet shared the Cluster.
+func (c *Cluster) addEndpoint(e endpoint, configured bool) error {
+	if slices.ContainsFunc(c.members, func(m *member) bool { return m.target == e.target }) {
+		return nil
+	}
+	return c.insertMember(len(c.members), &member{endpoint: e, configured: configured})
+}
+
+func (c *Cluster) insertMember(i int, m *member) (err error) {
+	m.cluster = c
+	m.main, err = m.addConn(core.Main)
+	if err != nil {
+		return err
+	}
+	m.state = c.core.AddMember(m.String(), m.configured)
+	m.main.state = m.state.AddConn(core.Main, time.Now())
+	c.members = slices.Insert(c.members, i, m)
+	return nil
+}
+
+// removeMembers drops those that are gone. The caller holds mu.
+func (c *Cluster) removeMembers(gone func(*member) bool) {
+	c.members = slices.DeleteFunc(c.members, func(m *member) bool {
+		if !gone(m) {
+			return false
+		}
+		c.core.RemoveMember(m.state)
+		c.workers.Go(func() { m.close(fault.Unavailable("the member's address is no longer in use")) })
+		return true
+	})
+}
+
+// String names m in logs and errors.
+func (m *member) String() string {
+	if m.address.IsValid() {
+		return m.name + " (" + m.address.String() + ")"
+	}
+	return m.name
+}
+
+// resolvable reports whether e has a host name that is ours to look up. It is
+// not if gRPC would hand it to a proxy.
+func (e endpoint) resolvable() bool {
+	if _, err := netip.ParseAddr(e.host); err == nil || e.host == "" {
+		return false
+	}
+	proxy, err := http.ProxyFromEnvironment(&http.Request{URL: &url.URL{Scheme: "https", Host: net.JoinHostPort(e.host, e.port)}})
+	return proxy == nil && err == nil
+}
+
+// dialName connects to m's address. If m has none, and its name turns out to
+// have several, they become members.
+func (m *member) dialName(ctx context.Context, hostPort string) (net.Conn, error) {
+	var dialer net.Dialer
+	if m.address.IsValid() {
+		return dialer.DialContext(ctx, "tcp", net.JoinHostPort(m.address.String(), m.port))
+	}
+	addresses, err := lookUp(ctx, m.host)
+	if err != nil {
+		return nil, err
+	}
+	// One address of each family is one host, and the dialer tries both.
+	oneHost := len(addresses) == 1 || len(addresses) == 2 && addresses[0].Is4() != addresses[1].Is4()
+	if !oneHost {
+		m.cluster.setAddresses(m.endpoint, addresses)
+	}
+	return dialer.DialContext(ctx, "tcp", hostPort)
+}
+
+func lookUp(ctx context.Context, host string) ([]netip.Addr, error) {
+	addresses, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+	for i, address := range addresses {
+		addresses[i] = address.Unmap()
+	}
+	slices.SortFunc(addresses, netip.Addr.Compare)
+	addresses = slices.Compact(addresses)
+	return addresses[:min(len(addresses), maxAddresses)], err
+}
+
+// startResolving looks up e's name again. The caller holds mu.
+func (c *Cluster) startResolving(e endpoint) {
+	if c.resolving[e.target] {
+		return
+	}
+	c.resolving[e.target] = true
+	c.workers.Go(func() {
+		ctx, cancel := context.WithTimeout(c.ctx, lookupTimeout)
+		defer cancel()
+		if addresses, err := lookUp(ctx, e.host); err == nil { // or else the old ones stay
+			c.setAddresses(e, addresses)
+		}
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		delete(c.resolving, e.target)
+	})
+}
+
+// setAddresses gives e a member for each address. One that is healthy stays
+// even if it is not listed: it has calls, and a name server may list only some.
+func (c *Cluster) setAddresses(e endpoint, addresses []netip.Addr) {
+	c.update(func(time.Time) {
+		first := slices.IndexFunc(c.members, func(m *member) bool { return m.target == e.target })
+		if first < 0 {
+			return // it has left the cluster meanwhile
+		}
+		configured := c.members[first].configured
+		c.removeMembers(func(m *member) bool {
+			stays := m.state.Problem() == "" || slices.Contains(addresses, m.address)
+			return m.target == e.target && !stays
+		})
+		for _, address := range slices.Backward(addresses) {
+			if !slices.ContainsFunc(c.members, func(m *member) bool { return m.target == e.target && m.address == address }) {
+				_ = c.insertMember(first, &member{endpoint: e, address: address, configured: configured}) // the same options have dialled before
+			}
+		}
+	})
+}
+
+// syncLoop follows the cluster's member list. It runs only if
+// AutoSyncInterval asks for it. Configured endpoints are never dropped: they
+// may be the only ones that this process can reach.
+func (c *Cluster) syncLoop() {
+	for ticks := time.Tick(c.cfg.AutoSyncInterval); ; {
+		select {
+		case <-ticks:
+		case <-c.ctx.Done():
+			return
+		}
+		ctx, cancel := context.WithTimeout(c.ctx, lookupTimeout)
+		list, err := pb.NewClusterClient(c).MemberList(ctx, &pb.MemberListRequest{Linearizable: true})
+		cancel()
+		if err == nil { // or else the probes report what is wrong
+			c.update(func(time.Time) { c.adopt(list.Members) })
+		}
+	}
+}
+
+// adopt makes the discovered members those of the list. The caller holds mu.
+func (c *Cluster) adopt(list []*pb.Member) {
+	var listed []endpoint
+	for _, m := range list {
+		for _, url := range m.ClientURLs {
+			e, err := parseEndpoint(url, c.cfg.TLS != nil)
+			// The member list must not talk a client out of TLS.
+			if err == nil && m.Name != "" && !m.IsLearner && (e.secure || !c.members[0].secure) {
+				listed = append(listed, e)
+			}
+		}
+	}
+	c.removeMembers(func(m *member) bool {
+		return !m.configured && !slices.ContainsFunc(listed, func(e endpoint) bool { return e.target == m.target })
+	})
+	for _, e := range listed {
+		_ = c.addEndpoint(e, false) // the same options have dialled before
+	}
+}

@@ -1,0 +1,46 @@
+package conn
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+// Doubt tracks whether any attempt of a call may have been applied. The last
+// attempt's error says nothing about the earlier ones. The zero value has seen none.
+type Doubt struct {
+	first *fault.Error // of the attempts that were not certainly refused
+}
+
+// Add takes note of an attempt that failed.
+func (d *Doubt) Add(failure *fault.Error) {
+	if d.first == nil && !failure.Refused {
+		d.first = failure
+	}
+}
+
+// Note is Add for the result, which may be nil, of an attempt under ctx. It returns err.
+func (d *Doubt) Note(ctx context.Context, err error) error {
+	if err != nil {
+		d.Add(fault.Classify(ctx, err))
+	}
+	return err
+}
+
+// MayHaveApplied reports whether an attempt has left its outcome open.
+func (d Doubt) MayHaveApplied() bool { return d.first != nil }
+
+// Qualify returns err, which ended the call, as an unknown outcome if an attempt
+// may have been applied.
+func (d Doubt) Qualify(err error) error {
+	switch {
+	case d.first == nil:
+		return err
+	case errors.Is(err, d.first):
+		return fault.Unknown(err)
+	default:
+		return fault.Unknown(fmt.Errorf("%w; then %w", d.first, err))
+	}
+}

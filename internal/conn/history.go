@@ -1,0 +1,63 @@
+package conn
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+// History follows a cluster through its Epochs. Package core decides when one ends.
+// It is safe for concurrent use, and the zero value has seen nothing.
+type History struct{ current atomic.Pointer[Epoch] }
+
+// Epoch is a stretch of time in which the cluster was neither restored nor replaced,
+// as far as its answers show. A revision means something only within one.
+type Epoch struct {
+	newest atomic.Int64
+	ctx    context.Context // ends with the Epoch, and its cause says why
+	cancel context.CancelCauseFunc
+}
+
+// Epoch returns the current one.
+func (h *History) Epoch() *Epoch {
+	if h.current.Load() == nil {
+		h.current.CompareAndSwap(nil, newEpoch())
+	}
+	return h.current.Load()
+}
+
+func newEpoch() *Epoch {
+	e := &Epoch{}
+	e.ctx, e.cancel = context.WithCancelCause(context.Background())
+	return e
+}
+
+// Restart ends the current Epoch, and begins another.
+func (h *History) Restart(why string) {
+	old := h.Epoch()
+	h.current.Store(newEpoch())
+	old.cancel(fmt.Errorf("%w: %s", fault.ErrFutureRevision, why))
+}
+
+// Newest returns the highest revision that any answer has shown, or 0.
+func (e *Epoch) Newest() int64 { return e.newest.Load() }
+
+// AfterEnd is context.AfterFunc for the end of the Epoch.
+func (e *Epoch) AfterEnd(f func()) (stop func() bool) { return context.AfterFunc(e.ctx, f) }
+
+// Err says why the Epoch is over, or returns nil.
+func (e *Epoch) Err() error {
+	if e.ctx.Err() == nil { // which, unlike Cause, takes no lock
+		return nil
+	}
+	return context.Cause(e.ctx)
+}
+
+// Saw takes note of the revision in the answer to a request that was sent during e.
+func (e *Epoch) Saw(revision int64) {
+	for newest := e.Newest(); revision > newest && !e.newest.CompareAndSwap(newest, revision); {
+		newest = e.Newest()
+	}
+}

@@ -1,0 +1,216 @@
+package conn
+
+import (
+	"context"
+	"math"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/connectivity"
+
+	"github.com/modrev-kv/modrev/internal/conn/core"
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+const (
+	// maxConns bounds the connections to one member. Beyond it, calls wait for a
+	// stream on one of them.
+	maxConns = 256
+	// assumedStreams go on one connection while the server's limit is unknown.
+	assumedStreams = 15
+	// A stream waits this long, and dialRoundTrips, for a connection of its kind to come up.
+	dialPatience, dialRoundTrips = 250 * time.Millisecond, 6
+)
+
+// member is one address of an endpoint, and the connections to it.
+type member struct {
+	endpoint
+	cluster    *Cluster
+	address    netip.Addr // valid if the endpoint's name has several
+	configured bool       // false if AutoSyncInterval found it
+	state      *core.Member
+
+	streamLimit                          atomic.Int64 // the server's, for one connection; 0 if unknown
+	openCalls, openWatches, openRenewals atomic.Int64
+
+	mu     sync.Mutex
+	main   *conn
+	conns  []*conn      // main among them
+	closed *fault.Error // why it takes no more calls, or nil
+}
+
+// conn is one connection and the calls in flight on it.
+type conn struct {
+	*grpc.ClientConn
+	member *member
+	meter  meter
+	state  *core.Conn // nil until the next review; guarded by Cluster.mu
+	peer   atomic.Pointer[Peer]
+	added  time.Time
+	judged context.Context // ends once its first probe has
+	judge  context.CancelFunc
+
+	// The member's lock guards the rest.
+	use               core.Use
+	admitted, retired bool // as the core says
+	calls             map[*call]struct{}
+	activity          core.Activity
+}
+
+// load counts the calls that compete with t. Streams of renewals count apart,
+// so that a second one goes to another member than the first.
+func (m *member) load(t traffic) *atomic.Int64 {
+	switch {
+	case t.renewal:
+		return &m.openRenewals
+	case t.kind == core.Stream:
+		return &m.openWatches
+	default:
+		return &m.openCalls
+	}
+}
+
+// addConn makes a connection, which its first probe dials. The caller holds mu.
+func (m *member) addConn(use core.Use) (*conn, error) {
+	c := &conn{member: m, use: use, added: time.Now(), calls: map[*call]struct{}{}}
+	c.judged, c.judge = context.WithCancel(context.Background())
+	c.peer.Store(&Peer{})
+	var err error
+	c.ClientConn, err = dial(c)
+	if err != nil {
+		return nil, err
+	}
+	m.conns = append(m.conns, c)
+	m.cluster.reviewSoon()
+	return c, nil
+}
+
+// track puts call on one of m's connections. It may instead return one to wait for,
+// unless that was added over patience ago.
+func (m *member) track(call *call, patience time.Duration) (pending *conn, _ *fault.Error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.closed != nil {
+		return nil, m.closed.Unsent()
+	}
+	conn, pending := m.connFor(call.traffic, patience)
+	switch {
+	case pending != nil:
+		return pending, nil
+	case conn == nil || !conn.admitted:
+		return nil, fault.Unavailable(m.String() + ": no connection is ready").Unsent()
+	}
+	call.conn = conn
+	conn.calls[call] = struct{}{}
+	conn.activity.Uploading += call.traffic.upload
+	conn.activity.Calls++
+	m.load(call.traffic).Add(1)
+	return nil, nil
+}
+
+// untrack ends a call. answered says that it took a quorum and succeeded.
+func (m *member) untrack(call *call, answered bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	conn := call.conn
+	delete(conn.calls, call)
+	conn.activity.Uploading -= call.traffic.upload
+	conn.activity.Answered = conn.activity.Answered || answered
+	m.load(call.traffic).Add(-1)
+}
+
+// connFor chooses a connection, and makes one if need be. Until that is admitted, a unary
+// call uses main. So does a stream, which will stay there, once it has waited in vain.
+func (m *member) connFor(t traffic, patience time.Duration) (chosen, pending *conn) {
+	room := math.MaxInt
+	if limit := int(m.streamLimit.Load()); limit > 0 {
+		room = max(limit-1, 1) // one stream is kept for the probe
+	} else if !t.unary() {
+		room = assumedStreams
+	}
+	// Streams leave half of main to the calls. Renewals are too small to hold one up.
+	use, mainTakesStream := t.use, len(m.main.calls) < max(room/2, 1)
+	if use == core.Main && len(m.main.calls) < room || t.renewal && mainTakesStream {
+		return m.main, nil
+	} else if use == core.Main {
+		use = core.Overflow
+	}
+	switch conn := m.connWithRoom(use, room); {
+	case conn.admitted:
+		return conn, nil
+	case t.unary():
+		return m.main, nil
+	case conn.judged.Err() == nil && time.Since(conn.added) < patience:
+		return nil, conn
+	case mainTakesStream:
+		return m.main, nil
+	default:
+		return nil, nil
+	}
+}
+
+func (m *member) connWithRoom(use core.Use, room int) *conn {
+	last := m.main
+	for _, conn := range m.conns {
+		if conn.use != use || conn.retired {
+			continue
+		}
+		if len(conn.calls) < room {
+			return conn
+		}
+		last = conn
+	}
+	if len(m.conns) >= maxConns && last != m.main {
+		return last
+	}
+	if conn, err := m.addConn(use); err == nil { // the same options have dialled before
+		return conn
+	}
+	return last
+}
+
+func (m *member) mainConn() *conn {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.main
+}
+
+// close fails the calls in flight with cause, and closes the connections.
+func (m *member) close(cause *fault.Error) {
+	m.mu.Lock()
+	m.closed = cause
+	conns := m.conns
+	for _, conn := range conns {
+		for call := range conn.calls {
+			call.cancel(cause)
+		}
+	}
+	m.mu.Unlock()
+	for _, conn := range conns {
+		conn.close()
+	}
+}
+
+func (c *conn) close() {
+	c.judge()
+	_ = c.Close() // fails only if already closed
+}
+
+func (c *conn) noteAnswer() {
+	c.member.mu.Lock()
+	defer c.member.mu.Unlock()
+	c.activity.Answered = true
+}
+
+// takeActivity returns what has happened since it was last called. The caller
+// holds the member's lock.
+func (c *conn) takeActivity() core.Activity {
+	a := c.activity
+	a.Open, a.Received, a.Streaming = len(c.calls), c.meter.received.Swap(false), c.meter.streaming.Swap(false)
+	a.Lost = c.meter.redialled.Load() || c.admitted && c.GetState() != connectivity.Ready
+	c.activity = core.Activity{Uploading: a.Uploading}
+	return a
+}

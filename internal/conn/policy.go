@@ -1,0 +1,103 @@
+package conn
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+// Patience is how long a Bounded call keeps trying if its context has no deadline.
+const Patience = 30 * time.Second
+
+// Policy says for how long a call is repeated.
+type Policy uint8
+
+// The policies.
+const (
+	// Bounded lasts until the context's deadline, or for Patience if it has none.
+	Bounded Policy = iota + 1
+	// Unbounded lasts until the context ends. It is for watches and waits.
+	Unbounded
+)
+
+// Repeat calls attempt, with growing pauses, for as long as that asks to go again.
+// If p or ctx ends it first, the error keeps the last attempt's in its chain.
+func (p Policy) Repeat(ctx context.Context, attempt func() (again bool, err error)) error {
+	var backoff Backoff
+	for began := time.Now(); ; {
+		again, err := attempt()
+		if !again {
+			return err
+		}
+		select {
+		case <-time.After(backoff.Next(err)):
+		case <-ctx.Done():
+		}
+		if err := p.GiveUp(ctx, began, err); err != nil {
+			return err
+		}
+	}
+}
+
+// GiveUp returns the error with which a call should end, or nil if it may go on. last
+// is the failure of its last attempt.
+func (p Policy) GiveUp(ctx context.Context, began time.Time, last error) error {
+	if ended := fault.ContextErr(ctx); ended != nil {
+		return fmt.Errorf("%w: %w", ended, last)
+	}
+	if _, hasDeadline := ctx.Deadline(); p == Bounded && !hasDeadline && time.Since(began) >= Patience {
+		return fmt.Errorf("gave up after %v: %w", Patience, last)
+	}
+	return nil
+}
+
+// Do repeats attempt, which must be harmless to repeat, while it fails
+// transiently. The error is classified.
+func (p Policy) Do(ctx context.Context, attempt func() error) error {
+	return p.Repeat(ctx, func() (bool, error) {
+		err := attempt()
+		if err == nil {
+			return false, nil
+		}
+		failure := fault.Classify(ctx, err)
+		return failure.Transient, failure
+	})
+}
+
+// Reread calls read, which reads the newest revision in several requests, and
+// starts it again a few times if a compaction overtakes it.
+func Reread(read func() error) error {
+	const rereads = 3
+	err := read()
+	for n := 0; n < rereads && errors.Is(err, fault.ErrCompacted); n++ {
+		err = read()
+	}
+	return err
+}
+
+const (
+	firstPause = 5 * time.Millisecond
+	// While no member is usable, attempts fail inside the process, so a short
+	// pause costs etcd nothing and finds the end of an election soon.
+	longestPause           = 250 * time.Millisecond
+	longestOverloadedPause = 2 * time.Second
+)
+
+// Backoff yields pauses that double, with jitter. The zero value starts at the shortest.
+type Backoff struct{ pause time.Duration }
+
+// Next returns the length of the pause after the failure last.
+func (b *Backoff) Next(last error) time.Duration {
+	longest := longestPause
+	if errors.Is(last, rpctypes.ErrTooManyRequests) {
+		longest = longestOverloadedPause
+	}
+	b.pause = min(max(2*b.pause, firstPause), longest)
+	return b.pause/2 + rand.N(b.pause/2)
+}

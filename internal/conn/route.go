@@ -1,0 +1,87 @@
+package conn
+
+import (
+	"context"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/modrev-kv/modrev/internal/conn/core"
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+// route is a core.Route in this package's terms. It never changes once published.
+type route struct {
+	usable, leaderless []choice
+	leader             *member
+	settled, proxied   bool
+	cluster, term      uint64
+	failure            *fault.Error // set if usable is empty
+}
+
+type choice struct {
+	member  *member
+	latency time.Duration
+}
+
+// newRoute translates r. The caller holds mu.
+func (c *Cluster) newRoute(r core.Route) *route {
+	find := func(state *core.Member) *member {
+		return c.members[slices.IndexFunc(c.members, func(m *member) bool { return m.state == state })]
+	}
+	translate := func(from []core.Choice) (to []choice) {
+		for _, one := range from {
+			to = append(to, choice{find(one.Member), one.Latency})
+		}
+		return to
+	}
+	next := &route{usable: translate(r.Usable), leaderless: translate(r.Leaderless), settled: r.Settled, cluster: r.Cluster, term: r.Term}
+	next.proxied = slices.ContainsFunc(c.members, func(m *member) bool { return m.mainConn().peer.Load().Proxy })
+	if r.Leader != nil {
+		next.leader = find(r.Leader)
+	}
+	if len(r.Usable) == 0 {
+		next.failure = fault.Unavailable(r.Problem).Unsent()
+	}
+	return next
+}
+
+// patience is how long a stream waits for a new connection to m.
+func (r *route) patience(m *member) time.Duration {
+	if i := slices.IndexFunc(r.usable, func(c choice) bool { return c.member == m }); i >= 0 {
+		return dialPatience + dialRoundTrips*r.usable[i].latency
+	}
+	return dialPatience
+}
+
+// pick sends writes, small reads and the first stream of renewals to the leader, and spreads the rest.
+func (c *Cluster) pick(ctx context.Context, r *route, t traffic) (*member, *fault.Error) {
+	switch {
+	case r.leader != nil && (t.kind == core.Write || t.kind == core.SmallRead || t.renewal && r.leader.load(t).Load() == 0):
+		return r.leader, nil
+	case len(r.usable) > 0:
+		return c.cheapest(r.usable, t), nil
+	case len(r.leaderless) > 0 && (t.kind == core.Local || requiresLeader(ctx)):
+		c.wanted.Store(true)
+		return c.cheapest(r.leaderless, t), nil
+	default:
+		c.wanted.Store(true)
+		return nil, r.failure
+	}
+}
+
+func (c *Cluster) cheapest(choices []choice, t traffic) (best *member) {
+	first, least := c.turn.Add(1), time.Duration(math.MaxInt64)
+	for i := range choices {
+		one := choices[(first+uint64(i))%uint64(len(choices))]
+		open := one.member.load(t).Load()
+		cost := core.Cost(one.latency, int(open))
+		if t.renewal {
+			cost += time.Duration(open) * time.Hour // elsewhere, however far that is
+		}
+		if cost < least {
+			best, least = one.member, cost
+		}
+	}
+	return best
+}

@@ -1,0 +1,31 @@
+package conn
+
+import (
+	"context"
+	"fmt"
+
+	"google.golang.org/grpc/metadata"
+)
+
+// Scope says for whom a call is made. All calls of a Store have its credentials, so
+// what tells them apart is their gRPC metadata, which may hold more. Calls of equal
+// Scope may share a request, a stream, a lease or a cached answer, and no others may.
+// The empty Scope is that of a call without metadata.
+type Scope string
+
+// ScopeOf returns the Scope of the calls under ctx.
+func ScopeOf(ctx context.Context) Scope {
+	if md, _ := metadata.FromOutgoingContext(ctx); len(md) > 0 {
+		return Scope(fmt.Sprintf("%q", md)) // which sorts the names
+	}
+	return ""
+}
+
+// InScopeOf returns lifetime with the Scope of caller, for work that is done for that
+// caller but must not end with it.
+func InScopeOf(caller, lifetime context.Context) context.Context { //nolint:revive // it takes two contexts
+	if md, ok := metadata.FromOutgoingContext(caller); ok {
+		return metadata.NewOutgoingContext(lifetime, md)
+	}
+	return lifetime
+}

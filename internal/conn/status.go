@@ -1,0 +1,99 @@
+package conn
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/telemetry"
+)
+
+// statusTimeout bounds the wait for a member's status.
+const statusTimeout = 2 * time.Second
+
+// Report is what one member said of itself.
+type Report struct {
+	Endpoint  string
+	Address   string             // empty unless the endpoint's name has several
+	ClusterID uint64             // 0 if unknown, or foreign
+	Status    *pb.StatusResponse // nil if it did not say
+	Healthy   bool
+	Err       error // why Status is nil or Healthy is false
+}
+
+// Reports asks every member for its status, and waits statusTimeout at most, or
+// half the time to the deadline, so that one silent member does not fail it.
+func (c *Cluster) Reports(ctx context.Context) ([]Report, error) {
+	wait := statusTimeout
+	if deadline, ok := ctx.Deadline(); ok {
+		wait = min(wait, time.Until(deadline)/2)
+	}
+	limited, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
+
+	var members []*member
+	c.update(func(now time.Time) {
+		c.core.Doubt(now) // the caller wants to know how they are now
+		members = slices.Clone(c.members)
+	})
+	if members == nil {
+		return nil, fault.Closed()
+	}
+	reports := make([]Report, len(members))
+	var asking sync.WaitGroup
+	for i, m := range members {
+		asking.Go(func() { reports[i] = c.report(limited, m) })
+	}
+	asking.Wait()
+	return reports, ctx.Err()
+}
+
+func (c *Cluster) report(ctx context.Context, m *member) Report {
+	r, main := m.newReport(), m.mainConn()
+	err := c.Direct(ctx, func(ctx context.Context) (err error) {
+		r.Status, err = pb.NewMaintenanceClient(main).Status(ctx, &pb.StatusRequest{})
+		return err
+	})
+	if peer := *main.peer.Load(); err == nil && peer.Version == "" {
+		peer.Version = r.Status.Version
+		main.peer.Store(&peer)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	r.Healthy = m.state.Problem() == "" || m.state.Pending()
+	if id := r.Status.GetHeader().GetClusterId(); !c.core.Foreign(m.state) && (id != 0 || r.Healthy) {
+		r.ClusterID = cmp.Or(c.core.ClusterID(), id) // some versions tell only root their status
+	}
+	if err != nil {
+		failure := fault.Classify(context.WithoutCancel(ctx), err)
+		r.Healthy, r.Err = r.Healthy && !failure.Transient, failure
+	} else if !r.Healthy {
+		r.Err = fault.Unavailable(m.state.Problem())
+	}
+	return r
+}
+
+func (m *member) newReport() Report {
+	r := Report{Endpoint: m.name}
+	if m.address.IsValid() {
+		r.Address = m.address.String()
+	}
+	return r
+}
+
+// Health says which members are healthy, without asking them.
+func (c *Cluster) Health() []telemetry.MemberHealth {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	health := make([]telemetry.MemberHealth, len(c.members))
+	for i, m := range c.members {
+		r := m.newReport()
+		health[i] = telemetry.MemberHealth{Endpoint: r.Endpoint, Address: r.Address, Healthy: m.state.Problem() == ""}
+	}
+	return health
+}

@@ -1,0 +1,119 @@
+package conn
+
+import (
+	"slices"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
+
+	"github.com/modrev-kv/modrev/internal/conn/core"
+)
+
+// traffic is what routing needs to know of a call.
+type traffic struct {
+	kind           core.Kind
+	use            core.Use
+	watch, renewal bool // what a stream carries
+	upload         int  // the size of a large request, or 0
+}
+
+func (t traffic) unary() bool { return t.use != core.Scans && t.use != core.Streams }
+
+func unaryTraffic(request any, opts []grpc.CallOption) traffic {
+	switch r := request.(type) {
+	case *pb.StatusRequest:
+		return traffic{kind: core.Local}
+	case *pb.MemberListRequest:
+		if !r.Linearizable {
+			return traffic{kind: core.Local}
+		}
+	case *pb.RangeRequest:
+		if t, ok := rangeTraffic(r); ok {
+			return t
+		}
+	case *pb.TxnRequest:
+		if slices.ContainsFunc(r.Success, readsRange) && onlyReads(r) {
+			return traffic{kind: core.LargeRead, use: core.Bulk}
+		}
+	}
+	switch {
+	case effectOf(request) != changesNothing:
+		return writeTraffic(request)
+	case slices.ContainsFunc(opts, IsLargeReply):
+		return traffic{kind: core.LargeRead, use: core.Bulk}
+	default:
+		return traffic{kind: core.SmallRead}
+	}
+}
+
+// linearizable reports whether the answer to request has the newest revision.
+func linearizable(request any) bool {
+	switch r := request.(type) {
+	case *pb.RangeRequest:
+		return !r.Serializable
+	case *pb.PutRequest, *pb.DeleteRangeRequest:
+		return true
+	case *pb.TxnRequest:
+		// A member serves a transaction by itself if no operation asks for more.
+		asksForMore := func(o *pb.RequestOp) bool { return !o.GetRequestRange().GetSerializable() }
+		return slices.ContainsFunc(r.Success, asksForMore) || slices.ContainsFunc(r.Failure, asksForMore)
+	default:
+		return false
+	}
+}
+
+func readsRange(o *pb.RequestOp) bool { return len(o.GetRequestRange().GetRangeEnd()) > 0 }
+
+// rangeTraffic reports false for a linearizable read of one key.
+func rangeTraffic(r *pb.RangeRequest) (traffic, bool) {
+	t := traffic{kind: core.LargeRead}
+	if r.Serializable {
+		t.kind = core.Local
+	}
+	if len(r.RangeEnd) > 0 && !r.CountOnly {
+		t.use = core.Bulk
+	}
+	return t, r.Serializable || len(r.RangeEnd) > 0
+}
+
+func writeTraffic(request any) traffic {
+	size := 0
+	switch r := request.(type) {
+	case *pb.PutRequest:
+		size = len(r.Key) + len(r.Value)
+	case *pb.TxnRequest:
+		size = txnBytes(r)
+	}
+	if size >= LargeBytes {
+		return traffic{kind: core.Write, use: core.Bulk, upload: size}
+	}
+	return traffic{kind: core.Write}
+}
+
+// txnBytes counts the keys and values of r. proto.Size would take 4% of a write's CPU.
+func txnBytes(r *pb.TxnRequest) (size int) {
+	for _, compare := range r.GetCompare() {
+		size += len(compare.GetKey()) + len(compare.GetValue())
+	}
+	for _, ops := range [][]*pb.RequestOp{r.GetSuccess(), r.GetFailure()} {
+		for _, o := range ops {
+			put := o.GetRequestPut()
+			size += len(put.GetKey()) + len(put.GetValue())
+			if nested := o.GetRequestTxn(); nested != nil {
+				size += txnBytes(nested)
+			}
+		}
+	}
+	return size
+}
+
+func streamTraffic(method string) traffic {
+	switch method {
+	case pb.KV_RangeStream_FullMethodName:
+		return traffic{kind: core.LargeRead, use: core.Scans}
+	case pb.Maintenance_Snapshot_FullMethodName:
+		return traffic{kind: core.Local, use: core.Scans}
+	default:
+		return traffic{kind: core.Stream, use: core.Streams, watch: method == pb.Watch_Watch_FullMethodName, renewal: method == pb.Lease_LeaseKeepAlive_FullMethodName}
+	}
+}

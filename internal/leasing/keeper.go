@@ -1,0 +1,213 @@
+package leasing
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/modrev-kv/modrev/internal/conn"
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+// As fractions of a lease's duration.
+const (
+	renewEvery  = 3
+	clockMargin = 10 // for clocks that run at different rates
+)
+
+const (
+	// revokeTimeout bounds a revocation whose caller's context has ended.
+	revokeTimeout = 5 * time.Second
+	// shortestRevocation is given to a lease that should have expired, since an election restarts it.
+	shortestRevocation = time.Second
+)
+
+// Package lease exports and documents these.
+var (
+	ErrLost     = errors.New("lease lost")
+	ErrReleased = errors.New("lease released")
+)
+
+// Lost returns err, or ErrLost if that says that an etcd lease is gone.
+func Lost(err error) error {
+	if errors.Is(err, fault.ErrLeaseNotFound) {
+		return ErrLost
+	}
+	return err
+}
+
+// processStart is where the grid of renewal times begins.
+var processStart = time.Now()
+
+// Keeper renews one etcd lease, for a Hold or a Session.
+//
+// etcd keeps the lease for its duration from when it got the last renewal, which
+// is no earlier than when that was sent. So the keeper counts from the sending,
+// and ends a margin before anyone else can find the lease gone. Counting from
+// the answer, as clientv3 does, would add the answer's delay to the holder's
+// belief but not to the lease. A keeper that has ended never revives.
+type Keeper struct {
+	ID      clientv3.LeaseID
+	Renewed chan struct{} // signalled after each renewal
+
+	leases   *Leases
+	duration time.Duration
+	annotate func(error) error // names the owner in the cause of ctx
+	ctx      context.Context
+	cancel   context.CancelCauseFunc
+
+	mu      sync.Mutex
+	sent    time.Time // of the newest renewal that etcd has acknowledged
+	failure error     // of the last renewal since
+}
+
+// Refresh renews a lease that took long to grant, so that its Keeper starts with time in hand.
+func (l *Leases) Refresh(ctx context.Context, grant Grant) (Grant, error) {
+	if time.Since(grant.Sent) <= grant.TTL/renewEvery {
+		return grant, nil
+	}
+	renewal, err := l.Renew(ctx, grant.ID, grant.TTL)
+	grant.Sent = renewal.Sent
+	return grant, Lost(err)
+}
+
+// Keep starts a Keeper whose context has the values of ctx. When that has ended, it calls
+// ended with the cause if the lease was lost, and with nil if it was given up.
+func (l *Leases) Keep(ctx context.Context, grant Grant, annotate func(error) error, ended func(loss error)) *Keeper {
+	k := &Keeper{ID: grant.ID, Renewed: make(chan struct{}, 1), leases: l, duration: grant.TTL, sent: grant.Sent, annotate: annotate}
+	k.ctx, k.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
+	r, release := l.renewerFor(ctx)
+	go func() {
+		k.run(r)
+		release()
+		cause := context.Cause(k.ctx)
+		if errors.Is(cause, ErrReleased) || errors.Is(cause, fault.ErrClosed) {
+			cause = nil
+		}
+		ended(cause)
+	}()
+	return k
+}
+
+// Context ends when the Keeper does.
+func (k *Keeper) Context() context.Context { return k.ctx }
+
+// validFor is how long after its sending a renewal is relied on.
+func validFor(duration time.Duration) time.Duration { return duration - duration/clockMargin }
+
+func (k *Keeper) end(cause error) { k.cancel(k.annotate(cause)) }
+
+// EndIfFinal ends the Keeper if err shows that the lease is lost or the Store closed.
+func (k *Keeper) EndIfFinal(err error) {
+	if errors.Is(err, ErrLost) || errors.Is(err, fault.ErrClosed) {
+		k.end(err)
+	}
+}
+
+// run returns when the keeper has ended. It does no I/O, so that nothing can
+// delay that. A renewal starts on time even if the last one is still open.
+func (k *Keeper) run(r *renewer) {
+	// Keepers that are due at about the same time renew together, which costs
+	// etcd a third as much.
+	period := k.duration / renewEvery
+	next := k.expiry().Add(period - validFor(k.duration))
+	next = next.Add(-next.Sub(processStart) % min(period/4, time.Second))
+	renewal := time.NewTimer(time.Until(next))
+	defer renewal.Stop()
+	for k.Valid() {
+		select {
+		case <-renewal.C:
+			next = next.Add(period)
+			renewal.Reset(time.Until(next))
+			go k.renew(r)
+		case <-time.After(time.Until(k.expiry())):
+		case <-k.leases.closed:
+		case <-k.ctx.Done():
+		}
+	}
+}
+
+func (k *Keeper) renew(r *renewer) {
+	ctx, cancel := context.WithTimeout(k.ctx, validFor(k.duration))
+	defer cancel()
+	var renewal Renewal
+	err := conn.Unbounded.Repeat(ctx, func() (again bool, err error) {
+		renewal, err = k.leases.renewOn(ctx, r, k.ID, k.duration, conn.Unbounded, k.noteFailure)
+		k.EndIfFinal(Lost(err))
+		return err != nil, err
+	})
+	if err != nil {
+		return
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.expireIfDue()
+	if k.ctx.Err() == nil && renewal.Sent.After(k.sent) {
+		k.sent, k.failure = renewal.Sent, nil
+		select {
+		case k.Renewed <- struct{}{}:
+		default:
+		}
+	}
+}
+
+func (k *Keeper) noteFailure(err error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.failure = err
+}
+
+func (k *Keeper) expiry() time.Time {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.sent.Add(validFor(k.duration))
+}
+
+// Valid looks at the clock, so it is right even when the process has just woken.
+func (k *Keeper) Valid() bool {
+	select {
+	case <-k.leases.closed:
+		k.end(fault.ErrClosed)
+	default:
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		k.expireIfDue()
+	}
+	return k.ctx.Err() == nil
+}
+
+// expireIfDue ends a keeper whose time is up. The caller holds mu.
+func (k *Keeper) expireIfDue() {
+	if time.Since(k.sent) < validFor(k.duration) {
+		return
+	}
+	cause := fmt.Errorf("%w: no renewal was acknowledged in time", fault.ErrUnavailable)
+	if k.failure != nil {
+		cause = fmt.Errorf("%w: %w", cause, k.failure)
+	}
+	k.end(cause)
+}
+
+// Release ends the Keeper and revokes its lease. That is mostly wanted at shutdown,
+// when ctx has ended or derives from the Keeper's, so it is then done all the same.
+// It is not worth waiting for longer than the lease would last anyway.
+func (k *Keeper) Release(ctx context.Context) error {
+	k.end(ErrReleased)
+	timeout := max(time.Until(k.expiry())+k.duration/clockMargin, shortestRevocation)
+	deadline, bounded := ctx.Deadline()
+	if fault.ContextErr(ctx) != nil {
+		ctx, timeout = context.WithoutCancel(ctx), min(timeout, revokeTimeout)
+	}
+	if left := time.Until(deadline); left > 0 {
+		timeout = min(timeout, left)
+	} else if !bounded {
+		timeout = min(timeout, conn.Patience)
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	return k.leases.Revoke(ctx, k.ID)
+}

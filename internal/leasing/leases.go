@@ -1,0 +1,147 @@
+// Package leasing has a Store's calls on etcd leases: the pool for keys with a TTL, and
+// the one way in which every lease is renewed.
+package leasing
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/modrev-kv/modrev/internal/conn"
+	"github.com/modrev-kv/modrev/internal/fault"
+)
+
+const (
+	// minTTL catches a number of seconds that was passed as a Duration.
+	minTTL = time.Millisecond
+	maxTTL = 10 * 365 * 24 * time.Hour
+)
+
+// CheckTTL refuses an absurd TTL.
+func CheckTTL(ttl time.Duration) error {
+	if ttl < minTTL || ttl > maxTTL {
+		return fault.Invalid("TTL %v is not between 1ms and 10 years", ttl)
+	}
+	return nil
+}
+
+// RoundUpTTL rounds ttl up to etcd's unit, the second.
+func RoundUpTTL(ttl time.Duration) time.Duration {
+	return (ttl + time.Second - 1).Truncate(time.Second)
+}
+
+// Leases makes the lease calls of one Store. It is safe for concurrent use.
+type Leases struct {
+	client  pb.LeaseClient
+	proxied func() bool
+	closed  <-chan struct{}
+
+	mu       sync.Mutex
+	renewers map[conn.Scope]*renewer // that have users
+}
+
+// New returns Leases on cc, which makes one attempt at each call. proxied says whether
+// that leads through grpc-proxy. Keepers end when closed is closed.
+func New(cc grpc.ClientConnInterface, proxied func() bool, closed <-chan struct{}) *Leases {
+	client := pb.NewLeaseClient(conn.Retrying{ClientConnInterface: cc})
+	return &Leases{client: client, proxied: proxied, closed: closed, renewers: map[conn.Scope]*renewer{}}
+}
+
+// Grant is a new lease, which lasts at least TTL from Sent.
+type Grant struct {
+	ID   clientv3.LeaseID
+	TTL  time.Duration // what was asked for, or etcd's minimum
+	Sent time.Time
+}
+
+// Grant asks for a lease of at least ttl. An attempt whose reply is lost leaves
+// an empty lease, which expires.
+func (l *Leases) Grant(ctx context.Context, ttl time.Duration) (Grant, error) {
+	sent := time.Now()
+	reply, err := l.client.LeaseGrant(ctx, &pb.LeaseGrantRequest{TTL: int64(RoundUpTTL(ttl) / time.Second)})
+	return Grant{ID: clientv3.LeaseID(reply.GetID()), TTL: time.Duration(reply.GetTTL()) * time.Second, Sent: sent}, err
+}
+
+// Renewal says that a lease lasts at least TTL from Sent.
+type Renewal struct {
+	TTL    time.Duration
+	Sent   time.Time
+	Header *pb.ResponseHeader
+}
+
+// Renew restarts a lease once. An answer with less than least is no renewal. With
+// least 0, the result is etcd's or the proxy's word, unchecked.
+func (l *Leases) Renew(ctx context.Context, id clientv3.LeaseID, least time.Duration) (Renewal, error) {
+	r, release := l.renewerFor(ctx)
+	defer release()
+	return l.renewOn(ctx, r, id, least, conn.Bounded, func(error) {})
+}
+
+// renewOn is Renew on the stream of r. failed is told of each attempt that does not succeed.
+//
+// grpc-proxy renews on a schedule of its own, and passes on the next answer that it
+// gets, which etcd may have given long before we asked. So behind it, only the time that
+// etcd says is left counts.
+func (l *Leases) renewOn(ctx context.Context, r *renewer, id clientv3.LeaseID, least time.Duration, policy conn.Policy, failed func(error)) (Renewal, error) {
+	renewal, err := r.renew(ctx, id, least, policy, failed)
+	if err != nil || least == 0 || !l.proxied() {
+		return renewal, err
+	}
+	asked := time.Now()
+	left, err := l.TimeToLive(ctx, id)
+	renewal.Sent = asked.Add(min(left-renewal.TTL, 0))
+	return renewal, err
+}
+
+// renewerFor returns the renewer of ctx's scope. Its stream stays open until all its
+// users have released it.
+func (l *Leases) renewerFor(ctx context.Context) (_ *renewer, release func()) {
+	md, _ := metadata.FromOutgoingContext(ctx)
+	delete(md, rpctypes.MetadataRequireLeaderKey) // a renewal is worth waiting out an election for
+	ctx = metadata.NewOutgoingContext(context.Background(), md)
+	scope := conn.ScopeOf(ctx)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	r := l.renewers[scope]
+	if r == nil {
+		r = &renewer{client: l.client, scope: ctx}
+		l.renewers[scope] = r
+	}
+	r.users++
+	return r, func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if r.users--; r.users == 0 {
+			delete(l.renewers, scope)
+			r.close()
+		}
+	}
+}
+
+// TimeToLive returns what is left of a lease, in whole seconds.
+func (l *Leases) TimeToLive(ctx context.Context, id clientv3.LeaseID) (time.Duration, error) {
+	reply, err := l.client.LeaseTimeToLive(ctx, &pb.LeaseTimeToLiveRequest{ID: int64(id)})
+	if reply.GetTTL() < 0 {
+		return 0, errGone
+	}
+	return time.Duration(reply.GetTTL()) * time.Second, err
+}
+
+var errGone = fault.Classify(context.Background(), rpctypes.ErrGRPCLeaseNotFound)
+
+// Revoke ends a lease and deletes its keys. A lease that is already gone is
+// no error, since a lost attempt may have revoked it.
+func (l *Leases) Revoke(ctx context.Context, id clientv3.LeaseID) error {
+	_, err := l.client.LeaseRevoke(ctx, &pb.LeaseRevokeRequest{ID: int64(id)})
+	if errors.Is(err, fault.ErrLeaseNotFound) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,344 @@
+package transact
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/protobuf/proto"
+
+	sharing "github.com/modrev-kv/modrev/internal/batch"
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/txn"
+)
+
+// These two bound a batch, so that its first members do not wait for ever more others.
+const (
+	maxCombined = 1024
+	maxFoldTime = 50 * time.Millisecond
+)
+
+// batch is several callers' updates as one. Its change function runs theirs in
+// order, each on what the last one returned, so it is retried and confirmed
+// exactly as a single update is. Nobody is told anything until that has ended.
+//
+// A caller's function runs on the caller's goroutine, where a panic belongs.
+type batch struct {
+	updater *Updater
+	queue   *queue
+	members []*caller
+	guards  []txn.Guard
+	ctx     context.Context // ends when all members have left
+	cancel  context.CancelFunc
+	present int // members that have not left; guarded by Updater.mu
+
+	// As of the last run of change:
+	ran   bool
+	base  *mvccpb.KeyValue // what the first member was given
+	steps []step           // for the first members; the others must wait for another turn
+}
+
+// step is what one member did.
+type step struct {
+	answer
+	after   *mvccpb.KeyValue // the key as the member left it
+	changed bool
+	edited  bool // it, or a member before it, returned an edit
+}
+
+type answer struct {
+	edit *Edit
+	err  error
+}
+
+type outcome struct {
+	response Response
+	err      error
+}
+
+var errGone = errors.New("the caller has left")
+
+// takeBatch takes from q those who can be combined with its first, or returns
+// nil if that is nobody. The caller holds mu.
+func (u *Updater) takeBatch(q *queue) *batch {
+	first := q.waiting[0]
+	fits := func(c *caller) bool {
+		// A member without a deadline would make the batch give up before the others' deadlines.
+		return !c.alone && c.scope == first.scope && c.hasDeadline == first.hasDeadline && slices.Equal(c.Guards, first.Guards)
+	}
+	if first.alone || !slices.ContainsFunc(q.waiting[1:], fits) {
+		return nil
+	}
+	b := &batch{updater: u, queue: q, guards: slices.Clone(first.Guards)} // first may leave, and reuse its own
+	b.ctx, b.cancel = context.WithCancel(context.Background())
+	q.waiting = slices.DeleteFunc(q.waiting, func(c *caller) bool {
+		if len(b.members) == maxCombined || !fits(c) {
+			return false
+		}
+		c.batch = b
+		b.members = append(b.members, c)
+		return true
+	})
+	// Those who may run out of time go last, where nobody has built on their edits.
+	soon := time.Now().Add(4 * maxFoldTime)
+	slices.SortStableFunc(b.members, func(x, y *caller) int { return y.deadlineOr(soon).Compare(x.deadlineOr(soon)) })
+	b.present = len(b.members)
+	return b
+}
+
+// deadlineOr returns c's deadline, or limit if that is earlier.
+func (c *caller) deadlineOr(limit time.Time) time.Time {
+	if deadline, ok := c.ctx.Deadline(); ok && deadline.Before(limit) {
+		return deadline
+	}
+	return limit
+}
+
+func (b *batch) memberLeft() {
+	b.present--
+	if b.present == 0 {
+		b.cancel()
+	}
+}
+
+// run uses the turn, and passes it on.
+func (b *batch) run() {
+	defer b.updater.pass(b.queue)
+	defer b.cancel()
+	// The first member's values include the metadata, which all have in common.
+	first := b.members[0]
+	ctx, cancel := sharing.WithLatestDeadline(context.WithoutCancel(first.ctx), b.members, func(c *caller) context.Context { return c.ctx })
+	defer cancel()
+	defer context.AfterFunc(b.ctx, cancel)()
+	request := &Request{Key: first.Key, Change: b.change, Guards: b.guards, scope: first.scope, veto: b.veto}
+	b.finish((&turn{Updater: b.updater, queue: b.queue, request: request}).use(ctx))
+}
+
+// forgiving reports whether the edit of a member who leaves is still taken out. That makes
+// the later members run again, so it is done only now and then. Otherwise an edit counts
+// as sent once its function has returned, and a member who leaves gets an unknown outcome.
+func (b *batch) forgiving() bool { return time.Since(b.queue.lastDeparture) >= contentionLasts }
+
+// veto stops a write that has not reached etcd if it holds the edit of a member
+// who has left.
+func (b *batch) veto() error {
+	for i, s := range b.steps {
+		if s.edit != nil && b.members[i].hasLeft() && b.forgiving() {
+			b.queue.lastDeparture = time.Now()
+			return errGone
+		}
+	}
+	return nil
+}
+
+// change returns the members' edits as one. It starts again if a member with an
+// edit has left meanwhile, since later ones may have built on that.
+func (b *batch) change(current *mvccpb.KeyValue) (*Edit, error) {
+	b.ran, b.base = true, current
+	for {
+		b.markWritten(0)
+		forgiving := b.forgiving()
+		if edit := b.fold(forgiving); !forgiving || b.markWritten(len(b.steps)) {
+			return edit, nil
+		}
+		b.queue.lastDeparture = time.Now()
+	}
+}
+
+func (b *batch) fold(forgiving bool) (combined *Edit) {
+	b.steps = b.steps[:0]
+	var first *Edit
+	current, stop := b.base, time.Now().Add(maxFoldTime)
+	for _, c := range b.members {
+		if first != nil && time.Now().After(stop) {
+			break
+		}
+		s := step{answer: b.ask(c, current), after: current, edited: first != nil}
+		if s.edit != nil {
+			if first != nil && (s.edit.TTL != first.TTL || s.edit.ClearTTL != first.ClearTTL || s.edit.LeaseID != first.LeaseID) {
+				break // it wants another lease
+			}
+			if s.edit.Delete && b.base == nil && current != nil {
+				break // the two edits would cancel out, and have no revision
+			}
+			if !b.admit(c, !forgiving) {
+				b.steps = append(b.steps, step{answer: answer{err: errGone}, after: current, edited: first != nil})
+				continue
+			}
+			// Half of the time that it has left is for the write.
+			first, stop = cmp.Or(first, s.edit), minTime(stop, time.Now().Add(time.Until(c.deadlineOr(stop.Add(maxFoldTime)))/2))
+			s.after = s.edit.applied(c.Key, b.base, s.edit.leaseAfter(current), fault.Placeholder())
+			s.changed, s.edited = current != nil || !s.edit.Delete, true
+			// A key that was deleted on the way has lost its lease.
+			combined = &Edit{Value: s.after.GetValue(), Delete: s.edit.Delete, TTL: s.edit.TTL, LeaseID: s.edit.LeaseID}
+			combined.ClearTTL = !s.edit.Delete && s.edit.TTL == 0 && s.after.Lease == 0
+		}
+		b.steps, current = append(b.steps, s), s.after
+	}
+	return combined
+}
+
+func minTime(a, b time.Time) time.Time {
+	if a.Before(b) {
+		return a
+	}
+	return b
+}
+
+// ask has c run its Change. If that takes long, the batch goes on without c.
+func (b *batch) ask(c *caller, current *mvccpb.KeyValue) answer {
+	if c.ctx.Err() != nil || c.hasLeft() {
+		return answer{err: errGone}
+	}
+	select {
+	case c.asks <- current:
+	case <-c.gone:
+		return answer{err: errGone}
+	}
+	select {
+	case a := <-c.answers:
+		return a
+	case <-c.gone:
+	case <-time.After(b.queue.turnFor(c.Request)):
+		b.updater.mu.Lock()
+		defer b.updater.mu.Unlock()
+		select {
+		case a := <-c.answers:
+			return a
+		default:
+			b.queue.lastOvertaken, c.overtaken = time.Now(), true
+			c.depart()
+		}
+	}
+	return answer{err: errGone}
+}
+
+// answer runs c's Change for its batch, and reports whether that has waited for it. If
+// Change panics, c leaves.
+func (u *Updater) answer(q *queue, c *caller, current *mvccpb.KeyValue) (inTime bool) {
+	returned, began := false, time.Now()
+	defer func() {
+		if !returned {
+			_, _ = u.leave(q, c, nil)
+		}
+	}()
+	edit, err := c.Change(proto.CloneOf(current))
+	returned = true
+	if err == nil && edit != nil {
+		err = edit.check()
+	}
+	a := answer{err: err}
+	if err == nil && edit != nil {
+		a.edit = new(*edit) // the caller may leave, and reuse its memory
+		a.edit.Value = slices.Clone(edit.Value)
+	}
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if c.overtaken {
+		c.needs = min(2*time.Since(began), longestTurn)
+	}
+	c.answers <- a
+	return !c.overtaken
+}
+
+// admit reports whether c, which has returned an edit, is still there. With final, that
+// edit may then reach etcd.
+func (b *batch) admit(c *caller, final bool) bool {
+	cancelled := c.ctx.Err() != nil
+	b.updater.mu.Lock()
+	defer b.updater.mu.Unlock()
+	present := !cancelled && !c.hasLeft()
+	c.written = present && final
+	return present
+}
+
+// markWritten notes that the edits of the first n steps, and no others, may now reach
+// etcd. It reports false, and notes nothing, if one of them is of a member who has left.
+func (b *batch) markWritten(n int) bool {
+	cancelled := make([]bool, n)
+	for i := range n {
+		cancelled[i] = b.members[i].ctx.Err() != nil
+	}
+	b.updater.mu.Lock()
+	defer b.updater.mu.Unlock()
+	for i, s := range b.steps[:n] {
+		if s.edit != nil && (cancelled[i] || b.members[i].hasLeft()) {
+			return false
+		}
+	}
+	for i, c := range b.members {
+		c.written = i < n && b.steps[i].edit != nil
+	}
+	return true
+}
+
+// depart takes c out of its batch, if it is in one. The caller holds Updater.mu.
+func (c *caller) depart() {
+	if c.gone == nil || c.hasLeft() {
+		return
+	}
+	close(c.gone)
+	if c.batch != nil {
+		c.batch.memberLeft()
+	}
+}
+
+func (c *caller) hasLeft() bool {
+	select {
+	case <-c.gone:
+		return true
+	default:
+		return false
+	}
+}
+
+// finish tells each member its outcome, or puts it back at the head of the queue.
+func (b *batch) finish(shared Response, err error) {
+	b.updater.mu.Lock()
+	defer b.updater.mu.Unlock()
+	var again []*caller
+	tooLarge := errors.Is(err, fault.ErrTooLarge) && !errors.Is(err, fault.ErrOutcomeUnknown)
+	for i, c := range b.members {
+		c.batch = nil
+		switch {
+		case c.hasLeft():
+		case i < len(b.steps) && errors.Is(b.steps[i].err, errGone): // its context has ended, as it is about to see
+		case errors.Is(err, errGone) || tooLarge:
+			c.written, c.alone = false, tooLarge // alone, each learns whether it was at fault
+			again = append(again, c)
+		case !b.ran, err != nil && i < len(b.steps) && b.steps[i].edit != nil:
+			c.outcome <- outcome{err: err}
+		case i >= len(b.steps) || err != nil:
+			again = append(again, c) // what it saw, if anything, may never have been
+		case b.steps[i].err != nil:
+			c.outcome <- outcome{err: b.steps[i].err}
+		default:
+			c.outcome <- outcome{response: b.steps[i].response(shared, b.steps[i].after == b.steps[len(b.steps)-1].after)}
+		}
+	}
+	b.queue.waiting = append(again, b.queue.waiting...)
+}
+
+// response returns the member's own value, with the revision that all share. Unless
+// that value is the one that was stored, its mod revision stays a placeholder.
+func (s step) response(shared Response, stored bool) Response {
+	r := Response{KV: proto.CloneOf(s.after), Changed: s.changed, Revision: shared.Revision}
+	switch {
+	case !s.edited && shared.Changed:
+		r.Revision-- // it saw the key as it was just before the write
+	case s.edited && r.KV != nil:
+		if stored {
+			r.KV.ModRevision = shared.Revision
+		}
+		if r.KV.Version == 1 {
+			r.KV.CreateRevision = shared.Revision
+		}
+		if s.after.Lease == 0 {
+			r.KV.Lease = shared.KV.GetLease()
+		}
+	}
+	return r
+}

@@ -1,0 +1,252 @@
+package transact
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/modrev-kv/modrev/internal/conn"
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/read"
+)
+
+// A queue that always guessed would send each write the moment that the last was
+// answered, and no other process would ever get in between. So after a run of
+// guesses it reads, and it does so more often for a while after it met a rival.
+const (
+	maxGuesses, maxContendedGuesses = 15, 1
+	contentionLasts                 = time.Second
+)
+
+// A function that keeps the turn for long holds up everyone behind it. So it loses the
+// turn, and goes on as a writer in another process would. Where that has just happened,
+// the next ones get less time, or else a crowd of slow functions would add up.
+const (
+	turnLasts, shortTurnLasts = 250 * time.Millisecond, 20 * time.Millisecond
+	// longestTurn is for a function that has lost the turn, and then lost to another write.
+	longestTurn = 2 * time.Second
+)
+
+// errOvertaken says that a caller has lost its turn, has written nothing, and must queue again.
+var errOvertaken = errors.New("the turn was lost")
+
+// Updater is safe for concurrent use. A key that nobody is updating costs nothing.
+type Updater struct {
+	getter *read.Getter
+	commit Write
+	closed <-chan struct{}
+
+	mu     sync.Mutex
+	queues map[string]*queue
+}
+
+// New returns an Updater whose waiting callers fail once closed is closed.
+func New(getter *read.Getter, commit Write, closed <-chan struct{}) *Updater {
+	return &Updater{getter: getter, commit: commit, closed: closed, queues: map[string]*queue{}}
+}
+
+// queue exists while someone has the turn on its key.
+type queue struct {
+	key     string
+	waiting []*caller // in order; guarded by Updater.mu
+	// unanswered is since when the calls for this key have found no etcd, or nil.
+	unanswered atomic.Pointer[time.Time]
+
+	// The rest belongs to whoever has the turn.
+	last          *read.Entry // what the last turn left, or nil
+	lastScope     conn.Scope  // of the caller who left it
+	guessesInARow int
+	lastConflict  time.Time
+	lastOvertaken time.Time
+	lastDeparture time.Time // of a member whose edit had to be taken out of a batch
+}
+
+// turnFor returns how long r's function may run before it loses the turn.
+func (q *queue) turnFor(r *Request) time.Duration {
+	if time.Since(q.lastOvertaken) < contentionLasts {
+		return max(shortTurnLasts, r.needs)
+	}
+	return max(turnLasts, r.needs)
+}
+
+func (q *queue) noteRequest() {
+	now := time.Now()
+	q.unanswered.CompareAndSwap(nil, &now)
+}
+
+func (q *queue) noteReply(err error) {
+	if !errors.Is(err, fault.ErrUnavailable) && !errors.Is(err, context.DeadlineExceeded) {
+		q.unanswered.Store(nil)
+	}
+}
+
+// caller is a call to Update that had to wait.
+type caller struct {
+	*Request
+	ctx         context.Context
+	hasDeadline bool
+	turn        chan struct{} // closed when it has the turn to itself
+
+	// A batch has the caller run its Change through asks and answers. These four
+	// are nil unless it wants to combine.
+	asks    chan *mvccpb.KeyValue
+	answers chan answer
+	outcome chan outcome
+	gone    chan struct{} // closed when it has left
+
+	// Updater.mu guards these.
+	batch     *batch // nil unless it is in one
+	overtaken bool   // its function took too long for its batch
+	alone     bool   // it is not to be combined
+	hasTurn   bool
+	written   bool // its edit is in a write that may have left
+}
+
+// Update implements Store.Update.
+func (u *Updater) Update(ctx context.Context, r Request) (Response, error) {
+	r.scope = conn.ScopeOf(ctx)
+	for {
+		response, err := u.update(ctx, &r)
+		if !errors.Is(err, errOvertaken) {
+			return response, err
+		}
+		r.Combine = false
+	}
+}
+
+func (u *Updater) update(ctx context.Context, r *Request) (Response, error) {
+	_, hasDeadline := ctx.Deadline()
+	u.mu.Lock()
+	q, busy := u.queues[r.Key]
+	if !busy {
+		q = &queue{key: r.Key}
+		u.queues[r.Key] = q
+		u.mu.Unlock()
+		return u.runAlone(ctx, q, r)
+	}
+	c := &caller{Request: r, ctx: ctx, turn: make(chan struct{}), hasDeadline: hasDeadline, alone: !r.Combine}
+	if r.Combine {
+		c.asks, c.answers = make(chan *mvccpb.KeyValue), make(chan answer, 1)
+		c.outcome, c.gone = make(chan outcome, 1), make(chan struct{})
+	}
+	q.waiting = append(q.waiting, c)
+	u.mu.Unlock()
+	return u.wait(q, c)
+}
+
+// runAlone uses the turn, and passes it on.
+func (u *Updater) runAlone(ctx context.Context, q *queue, r *Request) (Response, error) {
+	t := &turn{Updater: u, queue: q, request: r, expires: true}
+	defer func() {
+		if !t.lost {
+			u.pass(q)
+		}
+	}()
+	response, err := t.use(ctx)
+	response.KV = proto.CloneOf(response.KV)
+	return response, err
+}
+
+// use makes the update. The response's KV is the queue's.
+func (t *turn) use(ctx context.Context) (Response, error) {
+	q, r := t.queue, t.request
+	limit := maxGuesses
+	if time.Since(q.lastConflict) < contentionLasts {
+		limit = maxContendedGuesses
+	}
+	// Nobody is handed what another was allowed to read.
+	if q.last != nil && q.lastScope == r.scope && q.guessesInARow < limit {
+		t.current, t.guessed = *q.last, true
+		q.guessesInARow++
+	} else {
+		q.guessesInARow = 0
+	}
+	q.last = nil
+	changed, err := t.run(ctx)
+	if err != nil {
+		return Response{}, err
+	}
+	t.queue.last, t.queue.lastScope = &t.current, r.scope
+	return Response{KV: t.current.KV, Changed: changed, Revision: t.current.Revision}, nil
+}
+
+// pass gives the turn to the first who waits, or to a batch that begins with it.
+func (u *Updater) pass(q *queue) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if len(q.waiting) == 0 {
+		delete(u.queues, q.key)
+		return
+	}
+	if b := u.takeBatch(q); b != nil {
+		go b.run()
+		return
+	}
+	next := q.waiting[0]
+	q.waiting[0] = nil
+	q.waiting = q.waiting[1:]
+	next.hasTurn = true
+	close(next.turn)
+}
+
+// wait returns the outcome of c, which is in q.
+func (u *Updater) wait(q *queue, c *caller) (Response, error) {
+	var patience <-chan time.Time
+	if !c.hasDeadline {
+		patience = time.After(conn.Patience)
+	}
+	for {
+		select {
+		case <-c.turn:
+			return u.runAlone(c.ctx, q, c.Request)
+		case current := <-c.asks:
+			if !u.answer(q, c, current) {
+				return Response{}, errOvertaken
+			}
+		case o := <-c.outcome:
+			return o.response, o.err
+		case <-c.ctx.Done():
+			return u.leave(q, c, c.ctx.Err())
+		case <-u.closed:
+			return u.leave(q, c, fault.ErrClosed)
+		case <-patience:
+			// Behind callers who are merely slow, it waits for as long as they take.
+			var outage time.Duration
+			if since := q.unanswered.Load(); since != nil {
+				outage = time.Since(*since)
+			}
+			if outage >= conn.Patience {
+				return u.leave(q, c, fault.Unavailable("gave up after "+conn.Patience.String()+" behind an update that gets no answer"))
+			}
+			patience = time.After(conn.Patience - outage)
+		}
+	}
+}
+
+// leave takes c out of q, or out of its batch, and returns what to tell it.
+func (u *Updater) leave(q *queue, c *caller, cause error) (Response, error) {
+	u.mu.Lock()
+	q.waiting = slices.DeleteFunc(q.waiting, func(other *caller) bool { return other == c })
+	c.depart()
+	hasTurn, written := c.hasTurn, c.written
+	u.mu.Unlock()
+
+	if hasTurn {
+		u.pass(q)
+	}
+	select {
+	case o := <-c.outcome:
+		return o.response, o.err
+	default:
+	}
+	if written {
+		return Response{}, fault.Unknown(cause)
+	}
+	return Response{}, cause
+}

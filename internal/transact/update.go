@@ -1,0 +1,150 @@
+// Package transact reads keys, changes them and writes them back: several in a
+// transaction, or one for any number of callers at once.
+//
+// Left to race on one key, n callers would spend about n transactions on each update. So
+// the callers in one process take turns on a key, and each is handed what the
+// last one wrote, which saves its read too. That value is only a guess, but a
+// write that compares its revision is safe all the same. Anything else that was
+// concluded from a guess stands only once a read has confirmed it.
+//
+// A lock in etcd would extend the turns to all processes, but would cost two more
+// writes each, and stall everyone when its holder dies. Between processes the
+// race therefore remains, and a busy one lets the others in by reading now and then.
+package transact
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/modrev-kv/modrev/internal/conn"
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/read"
+	"github.com/modrev-kv/modrev/txn"
+)
+
+// Change gets a copy of the key, or nil, and returns what to write, or nil.
+type Change func(current *mvccpb.KeyValue) (*Edit, error)
+
+// Request is one caller's update.
+type Request struct {
+	Key     string
+	Change  Change
+	Guards  []txn.Guard
+	Combine bool
+
+	scope conn.Scope
+	needs time.Duration // for its function, if that has once taken too long
+	veto  func() error  // as in write.Options; nil except for a batch
+}
+
+// Response is store.UpdateResponse.
+type Response struct {
+	KV       *mvccpb.KeyValue
+	Changed  bool
+	Revision int64
+}
+
+// Write commits w with GetOnFailure, on a pooled lease if ttl is set, and
+// returns the lease that it used.
+type Write func(ctx context.Context, w txn.Write, ttl time.Duration, guards []txn.Guard, veto func() error) (txn.Result, clientv3.LeaseID, error)
+
+// turn is one use of a key's turn.
+type turn struct {
+	*Updater
+	queue   *queue
+	request *Request
+	// The turn of a batch does not expire, since that times each member by itself.
+	expires, lost bool
+	current       read.Entry // never handed out
+	guessed       bool       // current predates the call
+}
+
+// run leaves in current the key as the update left it.
+func (t *turn) run(ctx context.Context) (changed bool, _ error) {
+	if !t.guessed {
+		if err := t.read(ctx); err != nil {
+			return false, err
+		}
+	}
+	for {
+		before := t.current.KV
+		edit, refusal := t.change(proto.CloneOf(before))
+		if refusal == nil && edit != nil {
+			succeeded, err := t.write(ctx, edit)
+			switch {
+			case succeeded:
+				return before != nil || !edit.Delete, nil
+			case err == nil && t.lost:
+				return false, errOvertaken
+			case err == nil:
+				continue // with the winner in hand, and at once: a pause would favour the rival
+			case errors.Is(err, fault.ErrOutcomeUnknown), errors.Is(err, fault.ErrUnavailable):
+				return false, err
+			}
+			refusal = err
+		}
+		// Nothing was written. If that rests on a guess, read, and try again if the
+		// key differs.
+		if !t.guessed {
+			return false, refusal
+		}
+		if err := t.read(ctx); err != nil {
+			return false, err
+		}
+		if t.current.KV.GetModRevision() == before.GetModRevision() {
+			return false, refusal
+		}
+	}
+}
+
+// change calls the user's function. If that takes long, the turn passes on meanwhile.
+func (t *turn) change(current *mvccpb.KeyValue) (*Edit, error) {
+	if t.expires && !t.lost {
+		q, began := t.queue, time.Now()
+		expiry := time.AfterFunc(q.turnFor(t.request), func() {
+			q.lastOvertaken = time.Now()
+			t.pass(q)
+		})
+		defer func() {
+			if t.lost = !expiry.Stop(); t.lost {
+				t.queue, t.request.needs = &queue{}, min(2*time.Since(began), longestTurn)
+			}
+		}()
+	}
+	return t.request.Change(current)
+}
+
+func (t *turn) read(ctx context.Context) (err error) {
+	t.queue.noteRequest()
+	t.current, err = t.getter.Get(ctx, t.request.Key, 0)
+	t.queue.noteReply(err)
+	t.guessed = false
+	return err
+}
+
+// write leaves in current what it wrote, or else the winner.
+func (t *turn) write(ctx context.Context, edit *Edit) (succeeded bool, _ error) {
+	if err := edit.check(); err != nil {
+		return false, err
+	}
+	key, old := t.request.Key, t.current.KV
+	t.queue.noteRequest()
+	result, lease, err := t.commit(ctx, edit.write(key, old), edit.TTL, t.request.Guards, t.request.veto)
+	t.queue.noteReply(err)
+	if err != nil {
+		return false, err
+	}
+	t.guessed = false
+	if result.Succeeded {
+		t.current = read.Entry{KV: edit.applied(key, old, lease, result.Revision), Revision: result.Revision}
+	} else {
+		t.current = read.Entry{KV: result.Current[0], Revision: result.Revision}
+		t.queue.lastConflict = time.Now()
+	}
+	return result.Succeeded, nil
+}
