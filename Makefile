@@ -31,7 +31,7 @@ quick: ## the tests beside the library's packages, in seconds
 test: ## all tests, with the race detector
 	go test $(RACE) -short ./internal/... ./txn ./lease ./store/... ./integration/etcdtest
 	go test $(RACE) -short -parallel 8 ./integration
-	go test ./txn ./internal/update ./bench/... ./examples/... ./docs
+	go test ./internal/write ./internal/transact ./bench/... ./examples/... ./docs
 	go test -parallel 16 ./integration -shared
 	cd $(CONTROLPLANE) && go test $(RACE) ./... ../apiserver/...
 
@@ -61,7 +61,7 @@ soak: ## the fault tests with fresh seeds, each for SOAK
 	done
 
 fuzz: ## each fuzz target for FUZZ
-	for package in ./internal/read ./internal/cluster ./store/mirror ./store/resource; do \
+	for package in ./internal/read ./internal/conn ./internal/object ./store/mirror; do \
 		for target in $$(go test $$package -list '^Fuzz' | grep '^Fuzz'); do \
 			go test $$package -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZ) || exit 1; \
 		done; \

@@ -281,6 +281,7 @@ func TestIdleStoreIsQuietAndStillFailsOver(t *testing.T) {
 	c, _ := startThree(t)
 	spy, cfg := spyOn(c.Config())
 	s := open(t, cfg)
+	get(t, s, "k")
 	requests := func() int { return spy.count("MemberList") + spy.count("Status") + spy.count("Range") }
 	lasting(t.Context(), 2*time.Second)
 	before := requests()

@@ -83,7 +83,8 @@ func TestWritesKeepWhatTheTypeLacks(t *testing.T) {
 			`{"list":[{"name":"c","port":1,"z":3},{"name":"a","port":3,"z":1},{"name":"d","port":4}]}`,
 		},
 		{abc, func(p *narrow) { p.List = p.List[2:] }, `{"list":[{"name":"c","port":3,"z":3}]}`},
-		{abc, func(p *narrow) { p.List[1].Name = "x" }, strings.Replace(abc, `"b"`, `"x"`, 1)},
+		{abc, func(p *narrow) { p.List[1].Name = "x" }, `"list[1]"`},
+		{abc, func(p *narrow) { p.List = []container{{Name: "x", Port: 9}, p.List[2]} }, `"list[0]"`},
 		{abc, func(p *narrow) { p.List[1] = container{Name: "x", Port: 9} }, `"list[1]"`},
 		{`{"list":[{"port":1,"z":1},{"port":1,"z":2}]}`, func(p *narrow) { p.List = p.List[1:] }, `"list[0]"`},
 		{`{"list":[{"port":1,"z":1},{"port":1,"z":1}]}`, func(p *narrow) { p.List = p.List[1:] }, `{"list":[{"port":1,"z":1}]}`},
@@ -125,9 +126,70 @@ func (r *renamed) UnmarshalJSON(data []byte) error {
 
 func TestFieldThatTheTypeReadsUnderAnOldNameIsNotUnknown(t *testing.T) {
 	_, s := start(t)
+	set(t, s, webKey, `[{"img":"a","spec":{}}]`)
+	require.NoError(t, modify(t, s, func(r *[]renamed) { (*r)[0].Image = "" }))
+	assert.JSONEq(t, `[{"spec":{}}]`, string(get(t, s, webKey).Value))
 	set(t, s, webKey, `{"img":"a","zone":"x"}`)
 	require.NoError(t, modify(t, s, func(r *renamed) { r.Image = "b" }))
 	assert.JSONEq(t, `{"image":"b","zone":"x"}`, string(get(t, s, webKey).Value))
+}
+
+// sortedSet writes its items in the order of their names.
+type sortedSet []container
+
+func (s sortedSet) MarshalJSON() ([]byte, error) {
+	return json.Marshal(slices.SortedFunc(slices.Values(s), func(a, b container) int { return cmp.Compare(a.Name, b.Name) }))
+}
+
+// legacy reads a password in plain text too, and writes it sealed.
+type legacy struct {
+	Password sealed `json:"-"`
+}
+
+func (l legacy) MarshalJSON() ([]byte, error) {
+	return json.Marshal(map[string]sealed{"box": l.Password})
+}
+
+func (l *legacy) UnmarshalJSON(data []byte) error {
+	var both struct{ Box, Password sealed }
+	err := json.Unmarshal(data, &both)
+	l.Password = cmp.Or(both.Box, both.Password)
+	return err
+}
+
+type unusual struct {
+	Set  sortedSet `json:"set,omitempty"`
+	Spec struct {
+		Replicas *int `json:"replicas,omitempty"`
+	} `json:"spec,omitzero"`
+	Renamed renamed                  `json:"renamed,omitzero"`
+	Legacy  *legacy                  `json:"legacy,omitempty"`
+	Keys    []struct{ Token sealed } `json:"keys,omitempty"`
+	Pair    [2]int                   `json:"pair,omitzero"`
+}
+
+func TestTypesWithCodeOfTheirOwnLoseNothing(t *testing.T) {
+	_, s := start(t)
+	for _, c := range []struct {
+		stored string
+		change func(*unusual)
+		want   string
+	}{
+		{`{"set":[{"name":"b","z":2},{"name":"a","z":1}]}`, func(u *unusual) { u.Set[0].Port = 1 }, `{"set":[{"name":"a","z":1},{"name":"b","port":1,"z":2}]}`},
+		{`{"spec":{"z":1}}`, func(u *unusual) { u.Spec.Replicas = new(0) }, `{"spec":{"replicas":0,"z":1}}`},
+		{`{"renamed":{"img":"a"},"set":[{"name":"a","z":1}]}`, func(u *unusual) { u.Renamed.Image = "" }, `{"set":[{"name":"a","z":1}]}`},
+		{`{"keys":[{"Token":"n:61","z":1}],"pair":[1,2,3]}`, func(u *unusual) { u.Pair[0] = 9 }, `{"keys":[{"Token":"n:61","z":1}],"pair":[9,2,3]}`},
+	} {
+		set(t, s, webKey, c.stored)
+		require.NoError(t, modify(t, s, c.change))
+		assert.JSONEq(t, c.want, string(get(t, s, webKey).Value))
+	}
+	set(t, s, webKey, `{"legacy":{"password":"hunter2"},"set":[{"name":"b"},{"name":"c"}]}`)
+	require.NoError(t, modify(t, s, func(u *unusual) { u.Legacy.Password = "new" }))
+	assert.NotContains(t, string(get(t, s, webKey).Value), "hunter2")
+	patched, err := collection[unusual](t, s, "pods").JSONPatch(t.Context(), web, []byte(`[{"op":"add","path":"/set/-","value":{"name":"a"}}]`), plainly)
+	require.NoError(t, err)
+	assert.ElementsMatch(t, sortedSet{{Name: "a"}, {Name: "b"}, {Name: "c"}}, patched.Value.Set)
 }
 
 // tree is what an older build knows, and wideTree what a newer one stores.
@@ -280,6 +342,7 @@ func TestPatchDoesNotGetPastAFieldThatEncryptsItself(t *testing.T) {
 		require.ErrorIs(t, second(pods.MergePatch(ctx, web, fmt.Appendf(nil, `{"Nested":{%q:"hunter2"}}`, name), plainly)), store.ErrInvalid)
 	}
 	require.NoError(t, modify(t, s, func(*secrets) {}))
+	require.NoError(t, second(pods.MergePatch(ctx, web, []byte(`{"one":"hunter2"}`), plainly)))
 	assert.Equal(t, applied.Revision, get(t, s, webKey).ModRevision)
 	require.NoError(t, modify(t, s, func(s *secrets) { s.One = "" }))
 	assert.Contains(t, string(get(t, s, webKey).Value), `"zone":"x"`)

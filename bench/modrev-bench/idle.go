@@ -17,7 +17,7 @@ type idleResult struct {
 
 func (o options) idles() (chosen []load.Idle) {
 	for _, d := range load.Idles() {
-		if o.cluster == nil && o.members != 3 && o.only.MatchString(d.Name) {
+		if o.cluster == nil && (o.members == 0 || o.members == d.Members) && o.only.MatchString(d.Name) {
 			chosen = append(chosen, d)
 		}
 	}

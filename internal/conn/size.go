@@ -6,14 +6,10 @@ import "google.golang.org/grpc"
 // small ones. It is one HTTP/2 frame, the unit in which calls take turns.
 const LargeBytes = 16 << 10
 
-// LargeReply marks a read of single keys that is expected to bring back large
-// values. A connection that does not know the option ignores it.
-var LargeReply grpc.CallOption = largeReply{}
-
-type largeReply struct{ grpc.EmptyCallOption }
-
-// IsLargeReply reports whether opt is LargeReply.
-func IsLargeReply(opt grpc.CallOption) bool {
-	_, ok := opt.(largeReply)
-	return ok
+// ReplySize is a call option that tells how many bytes a read of single keys is expected
+// to bring back. With 0, which is for no idea, the read is routed as a large one, and
+// moved from a silent member as soon as a small one.
+type ReplySize struct {
+	grpc.EmptyCallOption
+	Bytes int
 }

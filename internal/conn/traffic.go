@@ -36,14 +36,18 @@ func unaryTraffic(request any, opts []grpc.CallOption) traffic {
 			return traffic{kind: core.LargeRead, use: core.Bulk}
 		}
 	}
-	switch {
-	case effectOf(request) != changesNothing:
+	if effectOf(request) != changesNothing {
 		return writeTraffic(request)
-	case slices.ContainsFunc(opts, IsLargeReply):
-		return traffic{kind: core.LargeRead, use: core.Bulk}
-	default:
-		return traffic{kind: core.SmallRead}
 	}
+	t := traffic{kind: core.SmallRead}
+	for _, opt := range opts {
+		if size, ok := opt.(ReplySize); ok && size.Bytes >= LargeBytes {
+			t = traffic{kind: core.LargeRead, use: core.Bulk}
+		} else if ok && size.Bytes == 0 {
+			t.use = core.Bulk
+		}
+	}
+	return t
 }
 
 // linearizable reports whether the answer to request has the newest revision.

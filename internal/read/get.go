@@ -128,14 +128,16 @@ func (g *Getter) send(ctx context.Context, lookups []lookup) ([]Entry, error) {
 	return entries, err
 }
 
-var largeReply = []grpc.CallOption{conn.LargeReply}
+// replySize leaves the option out for a small reply, where it would only cost memory.
+func replySize(bytes int) []grpc.CallOption {
+	if bytes == 0 || bytes >= conn.LargeBytes {
+		return []grpc.CallOption{conn.ReplySize{Bytes: bytes}}
+	}
+	return nil
+}
 
 func (g *Getter) readOne(ctx context.Context, l lookup) (Entry, error) {
-	var opts []grpc.CallOption
-	// The first reads might all be large, so they are spread as if they were.
-	if size := g.sizes.expect(l.key); size == 0 || size >= conn.LargeBytes {
-		opts = largeReply
-	}
+	opts := replySize(g.sizes.expect(l.key))
 	// grpc-proxy would answer a serializable Range from its cache, which all users share
 	// and which outlives a restore. It passes a transaction on.
 	if l.local {

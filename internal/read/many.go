@@ -8,7 +8,6 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"golang.org/x/sync/errgroup"
-	"google.golang.org/grpc"
 
 	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
@@ -74,17 +73,13 @@ func (g *Getter) nextChunk(keys []string) (n, bytes int) {
 func (g *Getter) readChunk(ctx context.Context, keys []string, revision int64, into []*mvccpb.KeyValue) (int64, error) {
 	for most := len(keys); len(keys) > 0; {
 		size, bytes := g.nextChunk(keys[:min(most, len(keys))])
-		var opts []grpc.CallOption
-		if bytes == 0 || bytes >= conn.LargeBytes {
-			opts = largeReply
-		}
 		lookups := make([]lookup, size)
 		for i := range lookups {
 			lookups[i] = lookup{key: keys[i], revision: revision}
 		}
 		var entries []Entry
 		err := conn.Bounded.Do(ctx, func() (err error) {
-			entries, err = g.read(ctx, lookups, opts...)
+			entries, err = g.read(ctx, lookups, replySize(bytes)...)
 			return err
 		})
 		switch {

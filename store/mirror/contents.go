@@ -123,6 +123,10 @@ func (c *contents[T]) at(s *snapshot) *contents[T] {
 
 // after returns the contents of s, which differs from c's source by changes.
 func (c *contents[T]) after(s *snapshot, changes []change) *contents[T] {
+	return c.with(s, changes, c.decode)
+}
+
+func (c *contents[T]) with(s *snapshot, changes []change, decode func(*entry) *item[T]) *contents[T] {
 	next := *c
 	next.source, next.replaced = s, make(chan struct{})
 	// Clone writes to its receiver, and a reader may be cloning too, so it gets a copy.
@@ -137,7 +141,7 @@ func (c *contents[T]) after(s *snapshot, changes []change) *contents[T] {
 			}
 		}
 		if change.after != nil {
-			added := c.decode(change.after)
+			added := decode(change.after)
 			next.items.ReplaceOrInsert(added)
 			if added.err != nil {
 				next.failed.ReplaceOrInsert(added)
@@ -150,18 +154,17 @@ func (c *contents[T]) after(s *snapshot, changes []change) *contents[T] {
 	return &next
 }
 
-// retried returns c with another attempt at each object that could not be decoded.
-func (c *contents[T]) retried() *contents[T] {
-	var changes []change
+// retryable returns the objects that could not be decoded, and might be another time.
+func (c *contents[T]) retryable() (entries []*entry) {
 	c.failed.Ascend(func(i *item[T]) bool {
 		switch i.err.Err.(type) { //nolint:errorlint // wrapped, these may be about a key service's answer
 		case *json.SyntaxError, *json.UnmarshalTypeError, fault.Plain: // the object itself is at fault
 		default:
-			changes = append(changes, change{after: c.source.get(i.key)})
+			entries = append(entries, c.source.get(i.key))
 		}
 		return true
 	})
-	return c.after(c.source, changes)
+	return entries
 }
 
 func (c *contents[T]) undecodable() (errs []*resource.DecodeError) {

@@ -2,9 +2,9 @@ package mirror
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -28,6 +28,9 @@ type View[T any] struct {
 	mirror  *Mirror
 	current atomic.Pointer[contents[T]]
 
+	publishing sync.Mutex
+	failures   chan struct{} // wakes retry
+
 	closed  atomic.Bool
 	stop    context.CancelFunc
 	stopped chan struct{} // closed once it will advance no further
@@ -50,46 +53,75 @@ func NewView[T any](m *Mirror, c *resource.Collection[T], indexes Indexes[T]) (*
 		stop()
 		return nil, err
 	}
-	v := &View[T]{mirror: m, stop: stop, stopped: make(chan struct{})}
+	v := &View[T]{mirror: m, failures: make(chan struct{}, 1), stop: stop, stopped: make(chan struct{})}
 	v.current.Store(newContents(c, maps.Clone(indexes)).at(s))
-	go v.follow(ctx)
+	go func() {
+		defer close(v.stopped)
+		var retrying sync.WaitGroup
+		retrying.Go(func() { v.retry(ctx) })
+		v.follow(ctx)
+		stop()
+		retrying.Wait()
+	}()
 	return v, nil
 }
 
 func (v *View[T]) follow(ctx context.Context) {
-	defer close(v.stopped)
-	defer v.stop()
-	pause, due := firstRedecodePause, time.Time{}
-	for {
-		old := v.current.Load()
-		if old.failed.Len() == 0 {
-			pause, due = firstRedecodePause, time.Time{}
-		} else if due.IsZero() {
-			pause, due = min(2*pause, longestRedecodePause), time.Now().Add(pause)
-		}
-		next, err := v.next(ctx, old, due)
-		if errors.Is(err, context.DeadlineExceeded) {
-			next, due = old.retried(), time.Time{}
-		} else if err != nil {
+	for c := v.current.Load(); ; {
+		s, changes, err := v.mirror.next(ctx, c.source, c.collection.Prefix())
+		if err != nil {
 			return // it or the Mirror has stopped
 		}
-		v.current.Store(next)
-		close(old.replaced)
+		c = v.publish(func(old *contents[T]) *contents[T] { return old.after(s, changes) })
 	}
 }
 
-// next waits for the contents that follow old, until due unless that is zero.
-func (v *View[T]) next(ctx context.Context, old *contents[T], due time.Time) (*contents[T], error) {
-	if !due.IsZero() {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithDeadline(ctx, due)
-		defer cancel()
+func (v *View[T]) publish(next func(old *contents[T]) *contents[T]) *contents[T] {
+	v.publishing.Lock()
+	defer v.publishing.Unlock()
+	old := v.current.Load()
+	c := next(old)
+	v.current.Store(c)
+	close(old.replaced)
+	if c.failed.Len() > 0 {
+		select {
+		case v.failures <- struct{}{}:
+		default:
+		}
 	}
-	s, changes, err := v.mirror.next(ctx, old.source, old.collection.Prefix())
-	if err != nil {
-		return nil, err
+	return c
+}
+
+// retry decodes again what has failed. It runs beside follow, so that a key service which
+// is slow to fail holds up no other object.
+func (v *View[T]) retry(ctx context.Context) {
+	for wait := firstRedecodePause; ; wait = min(2*wait, longestRedecodePause) {
+		if v.current.Load().failed.Len() == 0 {
+			select {
+			case <-v.failures:
+				wait = firstRedecodePause
+			case <-ctx.Done():
+			}
+		}
+		if !pause(ctx, wait) {
+			return
+		}
+		c := v.current.Load()
+		for _, e := range c.retryable() {
+			if ctx.Err() != nil {
+				return
+			}
+			if decoded := c.decode(e); decoded.err == nil {
+				v.publish(func(old *contents[T]) *contents[T] {
+					var changes []change
+					if old.source.get(e.key) == e { // or else it has changed meanwhile
+						changes = []change{{after: e}}
+					}
+					return old.with(old.source, changes, func(*entry) *item[T] { return decoded })
+				})
+			}
+		}
 	}
-	return old.after(s, changes), nil
 }
 
 // Close stops the View, and leaves the Mirror open. Snapshots stay readable.

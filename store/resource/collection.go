@@ -8,12 +8,13 @@ package resource
 import (
 	"cmp"
 	"fmt"
-	"reflect"
 	"strings"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"sigs.k8s.io/structured-merge-diff/v6/typed"
 
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/object"
 	"github.com/modrev-kv/modrev/store"
 )
 
@@ -31,6 +32,14 @@ type Config[T any] struct {
 	// Schema, if not nil, tells Apply which lists merge by key, and which objects
 	// are one field. Without it, a list is one field unless its items have owners.
 	Schema *typed.ParseableType
+}
+
+// Codec turns values into stored bytes and back. It must be safe for
+// concurrent use. Patches and Apply work on its bytes, so they need those to be
+// the value as a JSON object. To encrypt or compress, use a Transformer.
+type Codec[T any] interface {
+	Encode(T) ([]byte, error)
+	Decode([]byte) (T, error)
 }
 
 // Ref names an object. Neither part may be "." or "..", or hold a slash.
@@ -56,12 +65,10 @@ type Object[T any] struct {
 
 // Collection holds the objects of one resource. It is safe for concurrent use.
 type Collection[T any] struct {
-	store    *store.Store
-	cfg      Config[T]
-	prefix   string        // ends in a slash
-	shape    *shape        // of T
-	marshals bool          // T, or a type in it, has its own way to write itself
-	schema   *objectSchema // nil if there is none
+	store  *store.Store
+	cfg    Config[T]
+	prefix string // ends in a slash
+	of     *object.Type[T]
 }
 
 // New returns the Collection that cfg describes. It makes no request.
@@ -72,11 +79,11 @@ func New[T any](s *store.Store, cfg Config[T]) (*Collection[T], error) {
 	}
 	switch {
 	case s == nil:
-		err = invalid("nil Store")
+		err = fault.Invalid("nil Store")
 	case cfg.Schema != nil && (cfg.Schema.Schema == nil || !cfg.Schema.IsValid()):
-		err = invalid("the schema does not define its type")
+		err = fault.Invalid("the schema does not define its type")
 	case cfg.ClusterWide && cfg.DefaultNamespace != "":
-		err = invalid("a cluster-wide resource has no default namespace")
+		err = fault.Invalid("a cluster-wide resource has no default namespace")
 	case !cfg.ClusterWide:
 		cfg.DefaultNamespace = cmp.Or(cfg.DefaultNamespace, "default")
 		err = cmp.Or(err, checkSegment("namespace", cfg.DefaultNamespace))
@@ -84,19 +91,13 @@ func New[T any](s *store.Store, cfg Config[T]) (*Collection[T], error) {
 	if err != nil {
 		return nil, fmt.Errorf("resource %q: %w", cfg.Resource, err)
 	}
-	if cfg.Codec == nil {
-		cfg.Codec = jsonCodec[T]{}
-	}
 	prefix := strings.TrimSuffix(cfg.Root, "/") + "/" + cfg.Resource + "/"
-	shapes := map[reflect.Type]*shape{}
-	c := &Collection[T]{store: s, cfg: cfg, prefix: prefix, shape: shapeOf(reflect.TypeFor[T](), shapes), schema: newObjectSchema(cfg.Schema)}
-	c.marshals = anyMarshals(shapes) && !c.rawJSON()
-	return c, nil
+	return &Collection[T]{store: s, cfg: cfg, prefix: prefix, of: object.NewType[T](cfg.Codec, cfg.Schema)}, nil
 }
 
 func checkSegment(what, segment string) error {
 	if segment == "" || segment == "." || segment == ".." || strings.Contains(segment, "/") {
-		return invalid(`a %s must not be empty, "." or "..", or hold a slash`, what)
+		return fault.Invalid(`a %s must not be empty, "." or "..", or hold a slash`, what)
 	}
 	return nil
 }
@@ -124,9 +125,9 @@ func (c *Collection[T]) locate(ref Ref) (Ref, string, error) {
 func (c *Collection[T]) scope(namespace string, all bool) (string, error) {
 	switch {
 	case namespace != "" && c.cfg.ClusterWide:
-		return "", invalid("a cluster-wide resource has no namespaces")
+		return "", fault.Invalid("a cluster-wide resource has no namespaces")
 	case namespace != "" && all:
-		return "", invalid("both Namespace and AllNamespaces are set")
+		return "", fault.Invalid("both Namespace and AllNamespaces are set")
 	case all || c.cfg.ClusterWide:
 		return c.prefix, nil
 	}
@@ -160,7 +161,7 @@ func (c *Collection[T]) Decode(kv *mvccpb.KeyValue) (Object[T], error) {
 	if err != nil {
 		return object, err
 	}
-	value, err := c.decode(data)
+	value, err := c.of.Decode(data)
 	if err != nil {
 		return object, &DecodeError{Key: string(kv.Key), Err: err}
 	}

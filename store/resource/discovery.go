@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"github.com/modrev-kv/modrev/internal/conn"
+	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/store"
 )
 
@@ -76,7 +77,7 @@ func (d *Discovery) Register(ctx context.Context, descriptor Descriptor) error {
 	names := append([]string{descriptor.Plural, descriptor.Singular, descriptor.Kind}, descriptor.ShortNames...)
 	var err error
 	if descriptor.Plural == "" || strings.ContainsAny(strings.Join(names, ""), "./") || strings.Contains(descriptor.Group, "/") {
-		err = invalid("a descriptor needs a plural, and its names must hold no dot or slash")
+		err = fault.Invalid("a descriptor needs a plural, and its names must hold no dot or slash")
 	} else {
 		value, _ := json.Marshal(storedDescriptor{descriptorVersion, descriptor}) // these types always encode
 		_, err = d.store.Update(ctx, d.prefix+descriptor.fullName(), func(current *mvccpb.KeyValue) (*store.Edit, error) {

@@ -2,6 +2,7 @@ package resource
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/leasing"
+	"github.com/modrev-kv/modrev/internal/object"
 	"github.com/modrev-kv/modrev/store"
 	"github.com/modrev-kv/modrev/txn"
 )
@@ -32,16 +34,25 @@ func (c *Collection[T]) direct(ctx context.Context) editor {
 
 // record is the object that a write finds.
 type record struct {
-	ref   Ref
-	kv    *mvccpb.KeyValue
-	data  []byte // in the codec's terms
-	stale bool   // the Transformer wants it written again
-	err   error  // why there is no data
+	object.Stored
+	kv    *mvccpb.KeyValue // nil if there is none
+	stale bool             // the Transformer wants it written again
+	err   error            // why there is no Data
 }
 
-// write stores what next makes of the present object, which is nil if absent,
-// unless that changes nothing. It stores nothing that the codec could not read back.
-func (c *Collection[T]) write(edit editor, verb string, ref Ref, opts WriteOptions, next func(old *record) ([]byte, error)) (Object[T], error) {
+func (c *Collection[T]) record(ref Ref, kv *mvccpb.KeyValue) (r record) {
+	r.kv, r.Namespace, r.Name, r.Revision = kv, ref.Namespace, ref.Name, kv.GetModRevision()
+	if kv != nil {
+		r.Data, r.stale, r.err = c.fromStorage(kv)
+	}
+	unreadable := r.err
+	r.Require = func(revision int64) error { return cmp.Or(c.require(kv, revision), unreadable) }
+	return r
+}
+
+// write stores what next makes of the present object, unless that changes nothing. It
+// stores nothing that the codec could not read back.
+func (c *Collection[T]) write(edit editor, verb string, ref Ref, opts WriteOptions, next func(old record) ([]byte, error)) (Object[T], error) {
 	ref, key, err := c.locate(ref)
 	if err == nil {
 		err = opts.checkExpiry()
@@ -49,20 +60,15 @@ func (c *Collection[T]) write(edit editor, verb string, ref Ref, opts WriteOptio
 	if err != nil {
 		return Object[T]{}, c.annotate(verb, ref, err)
 	}
-	object := Object[T]{Ref: ref}
-	object.Revision, err = edit(key, opts.Guards, func(current *mvccpb.KeyValue) (*store.Edit, error) {
-		var old *record
-		if current != nil {
-			old = &record{ref: ref, kv: current}
-			old.data, old.stale, old.err = c.fromStorage(current)
-		}
+	written := Object[T]{Ref: ref}
+	written.Revision, err = edit(key, opts.Guards, func(current *mvccpb.KeyValue) (*store.Edit, error) {
+		old := c.record(ref, current)
 		data, err := next(old)
 		if err != nil {
 			return nil, err
 		}
-		object.Value, err = c.decode(data)
-		if err != nil {
-			return nil, invalid("the result could not be read back: %w", redacted{err})
+		if written.Value, err = c.of.Decode(data); err != nil {
+			return nil, fault.Invalid("the result could not be read back: %w", object.Redact(err))
 		}
 		if opts.DryRun || old.isAlready(data, opts) {
 			return nil, nil
@@ -73,7 +79,7 @@ func (c *Collection[T]) write(edit editor, verb string, ref Ref, opts WriteOptio
 	if err != nil {
 		return Object[T]{}, c.annotate(verb, ref, err)
 	}
-	return object, nil
+	return written, nil
 }
 
 // checkExpiry does what the Store would, so that a dry run does it too.
@@ -82,18 +88,18 @@ func (o WriteOptions) checkExpiry() error {
 	case o.TTL == 0:
 		return nil
 	case o.LeaseID != clientv3.NoLease:
-		return invalid("both TTL and LeaseID are set")
+		return fault.Invalid("both TTL and LeaseID are set")
 	default:
 		return leasing.CheckTTL(o.TTL)
 	}
 }
 
 // isAlready reports whether writing data would change nothing.
-func (r *record) isAlready(data []byte, opts WriteOptions) bool {
-	if r == nil || r.stale || opts.TTL != 0 {
+func (r record) isAlready(data []byte, opts WriteOptions) bool {
+	if r.kv == nil || r.stale || opts.TTL != 0 {
 		return false
 	}
-	return (opts.LeaseID == clientv3.NoLease || int64(opts.LeaseID) == r.kv.Lease) && bytes.Equal(data, r.data)
+	return (opts.LeaseID == clientv3.NoLease || int64(opts.LeaseID) == r.kv.Lease) && bytes.Equal(data, r.Data)
 }
 
 // require checks that an object exists, at revision unless that is 0.
@@ -106,17 +112,6 @@ func (c *Collection[T]) require(current *mvccpb.KeyValue, revision int64) error 
 	case revision == 0 || revision == current.ModRevision:
 		return nil
 	}
-	object, _ := c.Decode(current) // the conflict matters more
-	return &ConflictError[T]{Current: object}
-}
-
-// requireData is require for a write that needs to look into the object.
-func (c *Collection[T]) requireData(old *record, revision int64) error {
-	if old == nil {
-		return c.require(nil, revision)
-	}
-	if err := c.require(old.kv, revision); err != nil {
-		return err
-	}
-	return old.err
+	found, _ := c.Decode(current) // the conflict matters more
+	return &ConflictError[T]{Current: found}
 }

@@ -1,13 +1,12 @@
 package resource
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"strings"
 
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/store"
+	"github.com/modrev-kv/modrev/internal/object"
 )
 
 var (
@@ -16,7 +15,7 @@ var (
 	// ErrAlreadyExists means that Create found the name taken.
 	ErrAlreadyExists = errors.New("already exists")
 	// ErrConflict is the class of *ConflictError and *ApplyConflictError.
-	ErrConflict = errors.New("conflict")
+	ErrConflict = object.ErrConflict
 	// ErrAmbiguous means that a name fits several resources.
 	ErrAmbiguous = errors.New("ambiguous")
 
@@ -71,38 +70,11 @@ type DecodeError struct {
 }
 
 func (e *DecodeError) Error() string {
-	return fmt.Sprintf("cannot decode %q: %v", e.Key, redacted{e.Err})
+	if _, ok := errors.AsType[transformerError](e.Err); ok {
+		return fmt.Sprintf("cannot decode %q: the transformer failed: %v", e.Key, object.Redact(errors.Unwrap(e.Err)))
+	}
+	return fmt.Sprintf("cannot decode %q: %v", e.Key, object.Redact(e.Err))
 }
 
 // Unwrap returns Err.
 func (e *DecodeError) Unwrap() error { return e.Err }
-
-// redacted keeps an error in the chain, and the values that it may quote out
-// of the message.
-type redacted struct{ err error }
-
-func (d redacted) Unwrap() error { return d.err }
-
-func (d redacted) Error() string {
-	if e, ok := errors.AsType[transformerError](d.err); ok {
-		return "the transformer failed: " + redacted{e.error}.Error()
-	}
-	if e, ok := errors.AsType[*json.SyntaxError](d.err); ok {
-		return fmt.Sprintf("malformed JSON at byte %d", e.Offset)
-	}
-	if e, ok := errors.AsType[*json.UnmarshalTypeError](d.err); ok {
-		return fmt.Sprintf("field %q is not of type %v", e.Field, e.Type)
-	}
-	if e, ok := errors.AsType[fault.Plain](d.err); ok {
-		return e.Error()
-	}
-	return fmt.Sprintf("%T, whose text is left out since it may quote a value", d.err)
-}
-
-func invalid(format string, args ...any) error {
-	return fmt.Errorf("%w: %w", store.ErrInvalid, fmt.Errorf(format, args...))
-}
-
-func tooLarge(format string, args ...any) error {
-	return fmt.Errorf("%w: %w", store.ErrTooLarge, fmt.Errorf(format, args...))
-}

@@ -55,7 +55,7 @@ func (c *Collection[T]) ListFunc(ctx context.Context, opts ListOptions, keep fun
 func (c *Collection[T]) list(ctx context.Context, opts ListOptions, keep func(Object[T]) bool) (Page[T], error) {
 	prefix, err := c.scope(opts.Namespace, opts.AllNamespaces)
 	if err == nil && keep == nil {
-		err = invalid("nil filter")
+		err = fault.Invalid("nil filter")
 	}
 	if err != nil {
 		return Page[T]{}, err

@@ -1,6 +1,12 @@
 package resource
 
-import "go.etcd.io/etcd/api/v3/mvccpb"
+import (
+	"fmt"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	"github.com/modrev-kv/modrev/internal/object"
+)
 
 // Transformer encrypts or compresses what the codec has made. Every call of a
 // Collection goes through it, patches and Apply included. It must be safe for
@@ -20,7 +26,7 @@ func (c *Collection[T]) toStorage(key string, data []byte) ([]byte, error) {
 	}
 	stored, err := c.cfg.Transformer.ToStorage(key, data)
 	if err != nil {
-		return nil, redacted{transformerError{err}}
+		return nil, fmt.Errorf("the transformer failed: %w", object.Redact(err))
 	}
 	return stored, nil
 }

@@ -7,6 +7,7 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
+	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/store"
 )
 
@@ -86,7 +87,7 @@ func (c *Collection[T]) event(e *mvccpb.Event) Event[T] {
 func (c *Collection[T]) WaitFor(ctx context.Context, ref Ref, done func(*Object[T]) (bool, error)) (*Object[T], error) {
 	ref, key, err := c.locate(ref)
 	if err == nil && done == nil {
-		err = invalid("nil condition")
+		err = fault.Invalid("nil condition")
 	}
 	if err != nil {
 		return nil, c.annotate("wait for", ref, err)

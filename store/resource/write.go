@@ -9,6 +9,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/store"
 	"github.com/modrev-kv/modrev/txn"
 )
@@ -41,15 +42,11 @@ func (c *Collection[T]) Create(ctx context.Context, ref Ref, value T, opts Write
 }
 
 func (c *Collection[T]) create(edit editor, ref Ref, value T, opts WriteOptions) (Object[T], error) {
-	return c.write(edit, "create", ref, opts, func(old *record) ([]byte, error) {
-		if old != nil {
+	return c.write(edit, "create", ref, opts, func(old record) ([]byte, error) {
+		if old.kv != nil {
 			return nil, ErrAlreadyExists
 		}
-		data, err := c.encode(value)
-		if err != nil || c.rawJSON() {
-			return data, err
-		}
-		return withoutResourceVersion(data)
+		return c.of.Create(value)
 	})
 }
 
@@ -61,18 +58,18 @@ func (c *Collection[T]) Update(ctx context.Context, object Object[T], opts Write
 }
 
 func (c *Collection[T]) update(edit editor, object Object[T], opts WriteOptions) (Object[T], error) {
-	return c.write(edit, "update", object.Ref, opts, func(old *record) ([]byte, error) {
+	return c.write(edit, "update", object.Ref, opts, func(old record) ([]byte, error) {
 		if object.Revision == 0 {
-			return nil, invalid("the object has no revision")
+			return nil, fault.Invalid("the object has no revision")
 		}
-		if err := c.requireData(old, object.Revision); err != nil {
+		if err := old.Require(object.Revision); err != nil {
 			return nil, err
 		}
 		var seen []byte
-		if stored, err := c.decode(bytes.Clone(old.data)); err == nil { // or else the caller is mending it
-			seen, _ = c.encode(stored)
+		if stored, err := c.of.Decode(bytes.Clone(old.Data)); err == nil { // or else the caller is mending it
+			seen, _ = c.of.Encode(stored)
 		}
-		return c.replace(old, seen, object.Value, opts.Manager)
+		return c.of.Update(old.Stored, seen, object.Value, opts.Manager)
 	})
 }
 
@@ -82,22 +79,22 @@ func (c *Collection[T]) update(edit editor, object Object[T], opts WriteOptions)
 // its own each time, and never after an unknown outcome.
 func (c *Collection[T]) Modify(ctx context.Context, ref Ref, change func(value *T) error, opts WriteOptions) (Object[T], error) {
 	if change == nil {
-		return Object[T]{}, c.annotate("modify", ref, invalid("nil change function"))
+		return Object[T]{}, c.annotate("modify", ref, fault.Invalid("nil change function"))
 	}
-	return c.write(c.direct(ctx), "modify", ref, opts, func(old *record) ([]byte, error) {
-		if err := c.requireData(old, 0); err != nil {
+	return c.write(c.direct(ctx), "modify", ref, opts, func(old record) ([]byte, error) {
+		if err := old.Require(0); err != nil {
 			return nil, err
 		}
-		value, err := c.decode(bytes.Clone(old.data)) // the value may share it
+		value, err := c.of.Decode(bytes.Clone(old.Data)) // the value may share it
 		if err != nil {
 			return nil, &DecodeError{Key: string(old.kv.Key), Err: err}
 		}
-		seen, _ := c.encode(value) // if that fails, change must mend the value
-		seen = bytes.Clone(seen)   // the value may share this too
+		seen, _ := c.of.Encode(value) // if that fails, change must mend the value
+		seen = bytes.Clone(seen)      // the value may share this too
 		if err := change(&value); err != nil {
 			return nil, err
 		}
-		return c.replace(old, seen, value, opts.Manager)
+		return c.of.Update(old.Stored, seen, value, opts.Manager)
 	})
 }
 

@@ -3,6 +3,7 @@ package load
 import (
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"runtime"
 	"time"
 
@@ -16,24 +17,29 @@ import (
 )
 
 const (
-	sessionTTL         = 6 * time.Second
-	idleSettle, idling = 3 * time.Second, 6 * time.Second
+	sessionTTL              = 6 * time.Second
+	idleSettle              = 3 * time.Second
+	agentTTL, agentGetEvery = 15 * time.Second, 2 * time.Second
 )
 
 // Idle is a crowd of things that only wait. Each function starts the ith of
 // them, to last until ctx ends.
 type Idle struct {
-	Name   string
-	n      int
-	theirs func(ctx context.Context, c *clientv3.Client, i int) error
-	ours   func(ctx context.Context, s *store.Store, i int) error
+	Name    string
+	Members int
+	n       int
+	idling  time.Duration // that is measured
+	apart   bool          // each has a client of its own
+	theirs  func(ctx context.Context, c *clientv3.Client, i int) error
+	ours    func(ctx context.Context, s *store.Store, i int) error
 }
 
 // Idles returns them all.
 func Idles() []Idle {
 	return []Idle{
-		{"idle/10000-waits", 10_000, peerWait, modrevWait},
-		{"idle/2000-sessions", 2000, func(ctx context.Context, c *clientv3.Client, _ int) error {
+		{"idle/10000-waits", 1, 10_000, 6 * time.Second, false, peerWait, modrevWait},
+		{"idle/150-agents", 3, 150, 45 * time.Second, true, peerAgent, modrevAgent},
+		{"idle/2000-sessions", 1, 2000, 6 * time.Second, false, func(ctx context.Context, c *clientv3.Client, _ int) error {
 			_, err := concurrency.NewSession(c, concurrency.WithContext(ctx), concurrency.WithTTL(int(sessionTTL.Seconds())))
 			return err
 		}, func(ctx context.Context, s *store.Store, _ int) error {
@@ -64,6 +70,29 @@ func modrevWait(ctx context.Context, s *store.Store, i int) error {
 	return <-started
 }
 
+// An agent has a watch and a session, and makes a Get now and then.
+func peerAgent(ctx context.Context, c *clientv3.Client, i int) error {
+	go poll(ctx, func() { _, _ = c.Get(ctx, keyName("/", i)) })
+	if _, err := concurrency.NewSession(c, concurrency.WithContext(ctx), concurrency.WithTTL(int(agentTTL.Seconds()))); err != nil {
+		return err
+	}
+	return peerWait(ctx, c, i)
+}
+
+func modrevAgent(ctx context.Context, s *store.Store, i int) error {
+	go poll(ctx, func() { _, _ = s.Get(ctx, keyName("/", i), store.GetOptions{}) })
+	go s.Watch(ctx, keyName("/", i), store.WatchOptions{})(func(store.Changes, error) bool { return true })
+	_, err := s.NewSession(ctx, agentTTL)
+	return err
+}
+
+func poll(ctx context.Context, get func()) {
+	time.Sleep(rand.N(agentGetEvery))
+	for ticks := time.Tick(agentGetEvery); ctx.Err() == nil; <-ticks {
+		get()
+	}
+}
+
 // Cost is what an idle crowd takes, beyond what was in use before it came.
 type Cost struct {
 	EtcdCores   float64 `json:"etcdCores"` // with etcd's own idling
@@ -73,7 +102,7 @@ type Cost struct {
 
 // Run measures the crowd of one contender, on an etcd of its own.
 func (d Idle) Run(ctx context.Context, program string, who Contender) (Cost, error) {
-	etcd, err := benchetcd.Start(ctx, program, 1, 0)
+	etcd, err := benchetcd.Start(ctx, program, d.Members, 0)
 	if err != nil {
 		return Cost{}, err
 	}
@@ -81,26 +110,29 @@ func (d Idle) Run(ctx context.Context, program string, who Contender) (Cost, err
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	etcd.Config.Context = ctx // closes either client
-	var start func(i int) error
-	if who == Peer {
+	connect := func() (start func(i int) error, _ error) {
+		if who == Modrev {
+			s, err := store.Open(ctx, etcd.Config)
+			return func(i int) error { return d.ours(ctx, s, i) }, err
+		}
 		c, err := clientv3.New(etcd.Config)
-		if err != nil {
-			return Cost{}, err
+		if err == nil {
+			context.AfterFunc(ctx, func() { _ = c.Close() })
 		}
-		defer func() { _ = c.Close() }()
-		start = func(i int) error { return d.theirs(ctx, c, i) }
-	} else {
-		s, err := store.Open(ctx, etcd.Config)
-		if err != nil {
-			return Cost{}, err
-		}
-		start = func(i int) error { return d.ours(ctx, s, i) }
+		return func(i int) error { return d.theirs(ctx, c, i) }, err
 	}
 
+	var start func(i int) error
 	empty, own := etcd.Usage(ctx), ownBytes()
 	var starting errgroup.Group
 	starting.SetLimit(16)
 	for i := range d.n {
+		if i == 0 || d.apart {
+			if start, err = connect(); err != nil {
+				return Cost{}, err
+			}
+		}
+		start := start
 		starting.Go(func() error { return start(i) })
 	}
 	if err := starting.Wait(); err != nil {
@@ -108,10 +140,10 @@ func (d Idle) Run(ctx context.Context, program string, who Contender) (Cost, err
 	}
 	time.Sleep(idleSettle)
 	before := etcd.Usage(ctx)
-	time.Sleep(idling)
+	time.Sleep(d.idling)
 	after := etcd.Usage(ctx)
 	return Cost{
-		EtcdCores: (after.CPU - before.CPU) / idling.Seconds(), EtcdBytes: after.Resident - empty.Resident, ClientBytes: ownBytes() - own,
+		EtcdCores: (after.CPU - before.CPU) / d.idling.Seconds(), EtcdBytes: after.Resident - empty.Resident, ClientBytes: ownBytes() - own,
 	}, ctx.Err()
 }
 

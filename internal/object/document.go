@@ -1,4 +1,4 @@
-package resource
+package object
 
 import (
 	"encoding/json"
@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 // document is a JSON object in the form that structured-merge-diff takes.
@@ -19,7 +21,7 @@ const exactNumber = "\xff"
 func parseValue(what string, data []byte) (any, error) {
 	var value any
 	if err := unmarshalExactly(data, &value); err != nil {
-		return nil, invalid("the %s: %w", what, redacted{err})
+		return nil, fault.Invalid("the %s: %w", what, redacted{err})
 	}
 	return mapLeaves(value, fromJSONNumber), nil
 }
@@ -35,12 +37,12 @@ func parseDocument(what string, data []byte) (document, error) {
 func asDocument(what string, value any) (document, error) {
 	doc, ok := value.(document)
 	if !ok {
-		return nil, invalid("the %s is not a JSON object", what)
+		return nil, fault.Invalid("the %s is not a JSON object", what)
 	}
 	return doc, nil
 }
 
-func formatDocument(doc document) ([]byte, error) {
+func format(doc any) ([]byte, error) {
 	return json.Marshal(mapLeaves(doc, toJSONNumber))
 }
 

@@ -1,8 +1,10 @@
-package resource
+package object
 
 import (
 	"fmt"
 	"maps"
+
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 // A type with a MarshalJSON of its own may store something other than what it reads,
@@ -10,22 +12,25 @@ import (
 
 // asTypeWrites returns after, with each change that lies within such a type replaced
 // by what that type writes for it. It refuses a field that the type has and does not write.
-func (c *Collection[T]) asTypeWrites(before, after document) (document, error) {
-	if !c.marshals {
+func (t *Type[T]) asTypeWrites(before, after document) (document, error) {
+	if !t.marshals {
 		return after, nil
 	}
-	_, again, err := c.readBack(after)
+	_, again, err := t.readBack(after)
 	if err != nil {
 		return nil, err
 	}
 	var kept rewriter
-	result := kept.rewrite(c.shape, false, "", before, after, again).(document)
+	result := kept.rewrite(t.shape, false, "", before, after, again).(document)
 	if kept.refused != "" {
 		return nil, notAField(kept.refused)
 	}
+	if !t.readsAlike(result, after) && !t.readsAlike(result, again) {
+		return nil, fault.Invalid("the type does not write the result as it reads it; use Modify")
+	}
 	// The other fields that were not written are unknown ones, unless the type reads them.
 	if dropped := (rewriter{dropUnwritten: true}); kept.unwritten != "" &&
-		!c.readsAlike(result, dropped.rewrite(c.shape, false, "", before, after, again).(document)) {
+		!t.readsAlike(result, dropped.rewrite(t.shape, false, "", before, after, again).(document)) {
 		return nil, notAField(kept.unwritten)
 	}
 	return result, nil
@@ -40,7 +45,7 @@ type rewriter struct {
 }
 
 func (r *rewriter) rewrite(s *shape, inMarshaler bool, path string, before, after, again any) any {
-	inMarshaler = inMarshaler || s != nil && s.marshals
+	inMarshaler = inMarshaler || s.marshals()
 	if equal(before, after) || s == nil && !inMarshaler {
 		return after
 	}
@@ -52,6 +57,9 @@ func (r *rewriter) rewrite(s *shape, inMarshaler bool, path string, before, afte
 		}
 	case []any:
 		if written, _ := again.([]any); len(written) == len(after) {
+			if inMarshaler {
+				written = inOrderOf(after, written)
+			}
 			was, _ := before.([]any)
 			was = append(was[:len(was):len(was)], make([]any, len(after))...)
 			result := make([]any, len(after))
@@ -61,10 +69,14 @@ func (r *rewriter) rewrite(s *shape, inMarshaler bool, path string, before, afte
 			return result
 		}
 	}
-	if inMarshaler && !isZero(after) {
+	switch {
+	case !isContainer(before) && s.readsAlike(before, after):
+		return before
+	case inMarshaler && !isZero(after):
 		return again
+	default:
+		return after
 	}
-	return after
 }
 
 func (r *rewriter) rewriteObject(s *shape, inMarshaler bool, path string, before, after, again document) document {
@@ -77,7 +89,7 @@ func (r *rewriter) rewriteObject(s *shape, inMarshaler bool, path string, before
 		case !inMarshaler || isZero(value) || equal(before[name], value):
 		case r.dropUnwritten:
 			delete(result, name)
-		case s != nil && s.marshals && (s.hidden[fold(name)] || s.field(name) != nil && s.inside(name) == nil):
+		case s.marshals() && s.has(name) && s.inside(name) == nil:
 			r.refused = path + "." + name
 		default:
 			r.unwritten = path + "." + name

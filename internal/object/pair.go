@@ -1,4 +1,4 @@
-package resource
+package object
 
 import (
 	"encoding/json"
@@ -102,8 +102,7 @@ func (p *pairing) pairByTraits(counts func(name string) bool) {
 		}
 	}
 	for i, j := range suitors {
-		// An item under another name is the same one only if it has been renamed in its place.
-		if j >= 0 && suited[j] == i && (!p.renamed(i, j) || p.samePlace(i, j)) {
+		if j >= 0 && suited[j] == i && !p.renamed(i, j) {
 			p.pair(i, j)
 		}
 	}
@@ -151,16 +150,16 @@ func (p *pairing) pairLast() {
 // unexplained returns the old items that have no partner, and might have become one
 // of the new items that have none. The others were plainly removed.
 func (p *pairing) unexplained() (doubtful []int) {
-	news, places := unpaired(p.oldOf), map[[2]int]bool{}
+	news, places, oldGaps, newGaps := unpaired(p.oldOf), map[[2]int]bool{}, p.oldGaps(), gaps(p.oldOf)
 	var added []item
 	for _, j := range news {
-		added, places[p.neighbours(j)] = append(added, p.next[j]), true
+		added, places[newGaps[j]] = append(added, p.next[j]), true
 	}
 	inAdded, inSeen := holders(added), holders(p.seen)
 	for _, i := range unpaired(p.newOf) {
 		traits := p.seen[i].traits
 		named := slices.ContainsFunc(keyNames, func(name string) bool { return traits[name] != "" })
-		possible := !named && len(traits) < 2 || i < len(p.next) && p.oldOf[i] == none || places[[2]int{i - 1, i + 1}]
+		possible := !named && len(traits) < 2 || i < len(p.next) && p.oldOf[i] == none || places[oldGaps[i]]
 		for name, text := range traits {
 			_, shared := inAdded[[2]string{name, text}]
 			possible = possible || shared && (!named || inSeen[[2]string{name, text}] == i)
@@ -192,17 +191,30 @@ func (p *pairing) renamed(i, j int) bool {
 }
 
 // samePlace reports whether the new item j stands where the old item i did.
-func (p *pairing) samePlace(i, j int) bool { return i == j || p.neighbours(j) == [2]int{i - 1, i + 1} }
+func (p *pairing) samePlace(i, j int) bool { return i == j || p.oldGaps()[i] == gaps(p.oldOf)[j] }
 
-// neighbours returns the old positions of what comes before and after the new item
-// j. The ends of the list count as items, and a neighbour without a partner as several.
-func (p *pairing) neighbours(j int) [2]int {
-	around := [2]int{-1, len(p.seen)}
-	for side, k := range []int{j - 1, j + 1} {
-		if k >= 0 && k < len(p.next) {
-			if around[side] = p.oldOf[k]; around[side] == none {
-				around[side] = several
-			}
+func (p *pairing) oldGaps() [][2]int {
+	positions := slices.Clone(p.newOf)
+	for i, j := range positions {
+		if j != none {
+			positions[i] = i
+		}
+	}
+	return gaps(positions)
+}
+
+// gaps takes the old position of each item of a list that has a partner. For each item,
+// it returns those of the nearest such items before and after it, or none.
+func gaps(positions []int) [][2]int {
+	around, before, after := make([][2]int, len(positions)), none, none
+	for k := range positions {
+		back := len(positions) - 1 - k
+		around[k][0], around[back][1] = before, after
+		if positions[k] != none {
+			before = positions[k]
+		}
+		if positions[back] != none {
+			after = positions[back]
 		}
 	}
 	return around

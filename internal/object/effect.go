@@ -1,4 +1,4 @@
-package resource
+package object
 
 import (
 	"cmp"
@@ -7,6 +7,8 @@ import (
 	"maps"
 	"reflect"
 	"strings"
+
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 // A patch works on the codec's bytes. Those of a codec that encrypts or wraps a
@@ -15,11 +17,11 @@ import (
 
 // views returns doc as the codec would store it again, and as encoding/json would.
 // They are nil if the two agree, for the codec is then as good as JSON.
-func (c *Collection[T]) views(doc document) (again, plain document, err error) {
-	if c.plainJSON() {
+func (t *Type[T]) views(doc document) (again, plain document, err error) {
+	if t.plainJSON() {
 		return nil, nil, nil
 	}
-	value, again, err := c.readBack(doc)
+	value, again, err := t.readBack(doc)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -31,28 +33,32 @@ func (c *Collection[T]) views(doc document) (again, plain document, err error) {
 }
 
 // readBack returns the value of doc, and what the codec would store for that.
-func (c *Collection[T]) readBack(doc document) (value T, again document, err error) {
+func (t *Type[T]) readBack(doc any) (value T, again document, err error) {
 	if !nestsWithin(doc, maxPointerDepth) {
 		return value, nil, tooDeep("result")
 	}
-	data, err := formatDocument(doc)
+	data, err := format(doc)
 	if err != nil {
 		return value, nil, err
 	}
-	again, err = c.reencode(data)
-	value, _ = c.decode(data) // reencode has said what is wrong
+	written, err := t.reencode(data)
+	again, _ = written.(document)
+	if _, isObject := doc.(document); err == nil && isObject && again == nil {
+		err = fault.Invalid("the codec's output is not a JSON object")
+	}
+	value, _ = t.Decode(data) // reencode has said what is wrong
 	return value, again, err
 }
 
 // checkCodecKeeps refuses a change that the codec would not store as it is.
-func (c *Collection[T]) checkCodecKeeps(before, after document) error {
-	again, plain, err := c.views(after)
+func (t *Type[T]) checkCodecKeeps(before, after document) error {
+	again, plain, err := t.views(after)
 	if again == nil {
-		return cmp.Or(err, c.checkMarshalerKeeps(before, after, after))
+		return cmp.Or(err, t.checkMarshalerKeeps(before, after, after))
 	}
 	path, lost := lostChange(before, after, again)
 	if !lost {
-		path, lost = ignoredZero(c.shape, before, after, plain)
+		path, lost = ignoredZero(t.shape, before, after, plain)
 	}
 	if lost {
 		return notAField(path)
@@ -61,12 +67,12 @@ func (c *Collection[T]) checkCodecKeeps(before, after document) error {
 }
 
 // checkRemovals refuses a merge patch's null for a field that the value still has.
-func (c *Collection[T]) checkRemovals(target, merged, changes document) error {
-	again, plain, err := c.views(merged)
+func (t *Type[T]) checkRemovals(target, merged, changes document) error {
+	again, plain, err := t.views(merged)
 	if again == nil {
-		return cmp.Or(err, c.checkMarshalerKeeps(target, merged, changes))
+		return cmp.Or(err, t.checkMarshalerKeeps(target, merged, changes))
 	}
-	if path, kept := ignoredZero(c.shape, target, changes, plain); kept {
+	if path, kept := ignoredZero(t.shape, target, changes, plain); kept {
 		return notAField(path)
 	}
 	return nil
@@ -74,11 +80,11 @@ func (c *Collection[T]) checkRemovals(target, merged, changes document) error {
 
 // checkMarshalerKeeps refuses a change to a field that the type has, and that its
 // own MarshalJSON does not write. Any other name is an undeclared field, and survives.
-func (c *Collection[T]) checkMarshalerKeeps(before, after, changes document) error {
-	if t := withoutPointer(reflect.TypeFor[T]()); t.Kind() != reflect.Struct || !reflect.PointerTo(t).Implements(reflect.TypeFor[json.Marshaler]()) {
+func (t *Type[T]) checkMarshalerKeeps(before, after, changes document) error {
+	if t.shape == nil || t.shape.exact == nil || t.shape.marshaler == nil {
 		return nil
 	}
-	value, again, err := c.readBack(after)
+	value, again, err := t.readBack(after)
 	if err != nil {
 		return err
 	}
@@ -115,7 +121,7 @@ func fieldsByName(v reflect.Value) map[string]reflect.Value {
 }
 
 func notAField(path string) error {
-	return invalid("the codec does not store %.256q as it is given; to encrypt or compress, use a Transformer", strings.TrimPrefix(path, "."))
+	return fault.Invalid("the codec does not store %.256q as it is given; to encrypt or compress, use a Transformer", strings.TrimPrefix(path, "."))
 }
 
 // lostChange returns where after differs from before, and again does not follow it.

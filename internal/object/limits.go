@@ -1,10 +1,12 @@
-package resource
+package object
 
 import (
 	"bytes"
 	"unicode/utf8"
 
 	"sigs.k8s.io/structured-merge-diff/v6/schema"
+
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 const (
@@ -24,7 +26,7 @@ func parseInput(what string, data []byte) (any, error) {
 	}
 	data = bytes.TrimPrefix(data, []byte("\ufeff")) // as some editors save it
 	if !utf8.Valid(data) {
-		return nil, invalid("the %s is not UTF-8", what)
+		return nil, fault.Invalid("the %s is not UTF-8", what)
 	}
 	depth, members := scan(data)
 	if depth > maxDepth {
@@ -32,7 +34,7 @@ func parseInput(what string, data []byte) (any, error) {
 	}
 	value, err := parseValue(what, data)
 	if err == nil && countMembers(value) != members {
-		return nil, invalid("the %s has one name twice in an object", what)
+		return nil, fault.Invalid("the %s has one name twice in an object", what)
 	}
 	return value, err
 }

@@ -1,4 +1,4 @@
-package resource
+package object
 
 import (
 	"cmp"
@@ -8,6 +8,8 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 // shape says which names encoding/json reads as the same field of a Go type. It
@@ -18,8 +20,9 @@ type shape struct {
 	exact, folded map[string]*field // of a struct
 	elem          *shape            // of a map, a slice or an array
 
-	marshals bool            // the type has a MarshalJSON or a MarshalText of its own
-	hidden   map[string]bool // the folded names of the fields that only such a method can write
+	fixed     bool            // it is an array
+	marshaler reflect.Type    // the type, if that has a MarshalJSON or a MarshalText of its own
+	hidden    map[string]bool // the folded names of the fields that only such a method can write
 }
 
 // field is one of a struct's. Its address is its identity.
@@ -45,7 +48,10 @@ func shapeOf(t reflect.Type, known map[reflect.Type]*shape) *shape {
 		return s
 	}
 	methods := reflect.PointerTo(t)
-	s := &shape{marshals: methods.Implements(reflect.TypeFor[json.Marshaler]()) || methods.Implements(reflect.TypeFor[encoding.TextMarshaler]())}
+	s := &shape{fixed: t.Kind() == reflect.Array}
+	if methods.Implements(reflect.TypeFor[json.Marshaler]()) || methods.Implements(reflect.TypeFor[encoding.TextMarshaler]()) {
+		s.marshaler = t
+	}
 	known[t] = s
 	switch t.Kind() {
 	case reflect.Map, reflect.Slice, reflect.Array:
@@ -53,7 +59,7 @@ func shapeOf(t reflect.Type, known map[reflect.Type]*shape) *shape {
 	case reflect.Struct:
 		s.addFields(t, known)
 	default:
-		if !s.marshals {
+		if !s.marshals() {
 			delete(known, t)
 			return nil
 		}
@@ -82,9 +88,27 @@ func (s *shape) addFields(t reflect.Type, known map[reflect.Type]*shape) {
 	}
 }
 
+func (s *shape) marshals() bool { return s != nil && s.marshaler != nil }
+
+// readsAlike reports whether a type that writes itself makes the same value of a and b. One
+// that encrypts with a nonce writes each value differently every time.
+func (s *shape) readsAlike(a, b any) bool {
+	if !s.marshals() || a == nil || b == nil {
+		return false
+	}
+	read := func(value any) (any, bool) {
+		target := reflect.New(s.marshaler).Interface()
+		data, _ := format(value) // it was JSON a moment ago
+		return target, json.Unmarshal(data, target) == nil
+	}
+	x, readX := read(a)
+	y, readY := read(b)
+	return readX && readY && reflect.DeepEqual(x, y)
+}
+
 // anyMarshals reports whether any of the shapes is of a type that writes itself.
 func anyMarshals(known map[reflect.Type]*shape) bool {
-	return slices.ContainsFunc(slices.Collect(maps.Values(known)), func(s *shape) bool { return s.marshals })
+	return slices.ContainsFunc(slices.Collect(maps.Values(known)), (*shape).marshals)
 }
 
 // field returns nil for a name that the type does not declare.
@@ -96,6 +120,11 @@ func (s *shape) field(name string) *field {
 		return f
 	}
 	return s.folded[fold(name)]
+}
+
+// has reports whether a struct has a field of that name, even one that encoding/json skips.
+func (s *shape) has(name string) bool {
+	return s.field(name) != nil || s != nil && s.hidden[fold(name)]
 }
 
 // spellsOtherwise reports whether the type has the field that name stands for, and
@@ -228,5 +257,5 @@ func (s *shape) takeOwners(doc document) any {
 }
 
 func twoSpellings(a, b string) error {
-	return invalid("the object would have both %q and %q, which its type reads as one field", min(a, b), max(a, b))
+	return fault.Invalid("the object would have both %q and %q, which its type reads as one field", min(a, b), max(a, b))
 }

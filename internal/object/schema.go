@@ -1,4 +1,4 @@
-package resource
+package object
 
 import (
 	"encoding/json"
@@ -10,6 +10,8 @@ import (
 	"sigs.k8s.io/structured-merge-diff/v6/fieldpath"
 	"sigs.k8s.io/structured-merge-diff/v6/schema"
 	"sigs.k8s.io/structured-merge-diff/v6/typed"
+
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 // An object's owners may have been recorded with a schema, or without one. This
@@ -97,7 +99,7 @@ func (t objectType) parse(what string, doc document, opts ...typed.ValidationOpt
 		case strings.HasPrefix(message, "duplicate entries"):
 			problem = "has two items with one key"
 		}
-		return nil, invalid("in the %s, %.256q %s", what, problems[0].Path, problem)
+		return nil, fault.Invalid("in the %s, %.256q %s", what, problems[0].Path, problem)
 	}
 	return value, err
 }
@@ -107,7 +109,7 @@ func (t objectType) parse(what string, doc document, opts ...typed.ValidationOpt
 func (m *managed) ownItemsOfWholeLists(live *typed.TypedValue) error {
 	all, err := live.ToFieldSet()
 	if err != nil {
-		return invalid("the stored object: %w", redacted{err})
+		return fault.Invalid("the stored object: %w", redacted{err})
 	}
 	owned := m.union("")
 	for id, set := range m.sets {

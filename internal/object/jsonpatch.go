@@ -1,4 +1,4 @@
-package resource
+package object
 
 import (
 	"context"
@@ -7,6 +7,8 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 // This file is RFC 6902, on a parsed document. The libraries for it parse the
@@ -42,7 +44,7 @@ func parseJSONPatch(data []byte) ([]operation, error) {
 	}
 	list, ok := value.([]any)
 	if !ok {
-		return nil, invalid("the patch is not a list of JSON Patch operations")
+		return nil, fault.Invalid("the patch is not a list of JSON Patch operations")
 	}
 	if len(list) > maxPatchOperations {
 		return nil, tooLarge("the patch has %d operations; the limit is %d", len(list), maxPatchOperations)
@@ -63,7 +65,7 @@ func parseOperation(members document) (o operation, err error) {
 	case "add", "replace", "test":
 		var given bool
 		if o.value, given = members["value"]; !given {
-			return o, invalid("it has no value")
+			return o, fault.Invalid("it has no value")
 		}
 	case "move", "copy":
 		if o.from, err = parsePointer(members, "from"); err != nil {
@@ -71,7 +73,7 @@ func parseOperation(members document) (o operation, err error) {
 		}
 	case "remove":
 	default:
-		return o, invalid("its op is not add, remove, replace, move, copy or test")
+		return o, fault.Invalid("its op is not add, remove, replace, move, copy or test")
 	}
 	o.path, err = parsePointer(members, "path")
 	return o, err
@@ -83,9 +85,9 @@ func parsePointer(members document, name string) (pointer, error) {
 	text, ok := members[name].(string)
 	switch {
 	case !ok || text != "" && text[0] != '/':
-		return nil, invalid("its %s is missing, or does not start with a slash", name)
+		return nil, fault.Invalid("its %s is missing, or does not start with a slash", name)
 	case strings.Count(text, "~") != strings.Count(text, "~0")+strings.Count(text, "~1"):
-		return nil, invalid("its %s has a ~ that is neither ~0 nor ~1", name)
+		return nil, fault.Invalid("its %s has a ~ that is neither ~0 nor ~1", name)
 	case strings.Count(text, "/") > maxPointerDepth:
 		return nil, tooDeep(name)
 	}
@@ -120,7 +122,7 @@ func applyJSONPatch(ctx context.Context, target document, s *shape, operations [
 	return asDocument("result", p.root)
 }
 
-var errNoSuchPlace = invalid("there is no such place")
+var errNoSuchPlace = fault.Invalid("there is no such place")
 
 func (p *patcher) apply(o operation) error {
 	switch o.op {
@@ -193,7 +195,7 @@ func parseIndex(token string, last int) (int, error) {
 	i, err := strconv.Atoi(token)
 	switch {
 	case token != "-" && (err != nil || i < 0 || strconv.Itoa(i) != token):
-		return 0, invalid("%.32q is no index into a list", token)
+		return 0, fault.Invalid("%.32q is no index into a list", token)
 	case token == "-" || i > last:
 		return 0, errNoSuchPlace
 	default:
@@ -230,7 +232,7 @@ func (p *patcher) add(path pointer, value any) error {
 
 func (p *patcher) remove(path pointer) (any, error) {
 	if len(path) == 0 {
-		return nil, invalid("the whole object cannot be removed")
+		return nil, fault.Invalid("the whole object cannot be removed")
 	}
 	removed, err := p.find(path)
 	if err != nil {
@@ -254,7 +256,7 @@ func (p *patcher) move(from, to pointer) error {
 		return err
 	}
 	if to.isIn(from...) {
-		return invalid("a value cannot be moved into itself")
+		return fault.Invalid("a value cannot be moved into itself")
 	}
 	value, err := p.remove(from)
 	if err != nil {

@@ -1,4 +1,4 @@
-package resource
+package object
 
 import (
 	"bytes"
@@ -9,6 +9,8 @@ import (
 	"slices"
 
 	"sigs.k8s.io/structured-merge-diff/v6/fieldpath"
+
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 // This file reads and writes metadata.managedFields.
@@ -62,7 +64,7 @@ func takeManagedFields(doc document) any {
 // putManagedFields undoes takeManagedFields, on a shallow copy.
 func putManagedFields(doc document, entries any) (document, error) {
 	if doc["metadata"] != nil && metadataOf(doc) == nil {
-		return nil, invalid("metadata must be an object, to hold managedFields")
+		return nil, fault.Invalid("metadata must be an object, to hold managedFields")
 	}
 	metadata := document{managedFieldsName: entries}
 	maps.Copy(metadata, metadataOf(doc))
@@ -132,7 +134,7 @@ func (m *managed) equal(other *managed) bool {
 
 func (m *managed) format() ([]byte, error) {
 	if len(m.sets) == 0 {
-		return formatDocument(m.doc)
+		return format(m.doc)
 	}
 	var owners []owner
 	for _, id := range slices.Sorted(maps.Keys(m.sets)) {
@@ -147,5 +149,5 @@ func (m *managed) format() ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return formatDocument(doc)
+	return format(doc)
 }

@@ -1,4 +1,4 @@
-package resource
+package object
 
 import (
 	"maps"
@@ -7,6 +7,8 @@ import (
 	"sigs.k8s.io/structured-merge-diff/v6/fieldpath"
 	"sigs.k8s.io/structured-merge-diff/v6/schema"
 	"sigs.k8s.io/structured-merge-diff/v6/typed"
+
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 // Without a schema, an object's owners still show which of its lists merge.
@@ -69,7 +71,7 @@ func (t objectType) checkKeys(wanted, stored document) (err error) {
 		for _, item := range value.([]any) {
 			members, _ := item.(document)
 			if slices.ContainsFunc(list.Keys, func(key string) bool { return members[key] == nil }) {
-				err = invalid("a list merges by %.256q, and a given or stored item lacks one of them; set it, or Config.Schema", list.Keys)
+				err = fault.Invalid("a list merges by %.256q, and a given or stored item lacks one of them; set it, or Config.Schema", list.Keys)
 			}
 		}
 	}

@@ -1,12 +1,15 @@
-package resource
+package object
 
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"encoding/json"
 	"strconv"
 
 	"sigs.k8s.io/structured-merge-diff/v6/fieldpath"
+
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 // An object of Kubernetes' says in a few fields which object it is. They have no
@@ -42,20 +45,20 @@ func apiVersionOf(doc document) string {
 }
 
 // checkIdentity refuses a change that would make the object claim to be another.
-func checkIdentity(ref Ref, before, after document) error {
+func checkIdentity(old Stored, before, after document) error {
 	was, is := metadataOf(before), metadataOf(after)
-	for name, right := range map[string]string{"name": ref.Name, "namespace": ref.Namespace} {
-		old, _ := was[name].(string)
-		if given, _ := is[name].(string); given != right && given != old {
-			return invalid("metadata.%s would not be %q", name, right)
+	for name, right := range map[string]string{"name": old.Name, "namespace": old.Namespace} {
+		stored, _ := was[name].(string)
+		if given, _ := is[name].(string); given != right && given != stored {
+			return fault.Invalid("metadata.%s would not be %q", name, right)
 		}
 	}
 	if !isZero(was["uid"]) && !equal(was["uid"], is["uid"]) {
-		return invalid("metadata.uid cannot be changed")
+		return fault.Invalid("metadata.uid cannot be changed")
 	}
 	version, _ := after["apiVersion"].(string)
 	if !isZero(before["kind"]) && !equal(before["kind"], after["kind"]) || !isZero(before["apiVersion"]) && version == "" {
-		return invalid("kind cannot be changed, nor apiVersion removed")
+		return fault.Invalid("kind cannot be changed, nor apiVersion removed")
 	}
 	return nil
 }
@@ -78,7 +81,7 @@ const resourceVersionName = "resourceVersion"
 
 // takeResourceVersion removes metadata.resourceVersion from doc. If it was set,
 // the object must be at that revision.
-func (c *Collection[T]) takeResourceVersion(doc document, old *record) error {
+func takeResourceVersion(doc document, old Stored) error {
 	version := metadataOf(doc)[resourceVersionName]
 	delete(metadataOf(doc), resourceVersionName)
 	if isZero(version) {
@@ -87,27 +90,27 @@ func (c *Collection[T]) takeResourceVersion(doc document, old *record) error {
 	text, _ := version.(string)
 	revision, err := strconv.ParseInt(text, 10, 64)
 	if err != nil {
-		return invalid("metadata.resourceVersion is not a revision in quotes")
+		return fault.Invalid("metadata.resourceVersion is not a revision in quotes")
 	}
-	return c.requireData(old, revision)
+	return old.Require(revision)
 }
 
 // withResourceVersion returns what p makes of target. If p names the resourceVersion,
 // it finds the object's revision there, as a client of Kubernetes would expect.
-func (c *Collection[T]) withResourceVersion(target document, old *record, p parsedPatch) (document, error) {
+func withResourceVersion(ctx context.Context, target document, old Stored, p Patch) (document, error) {
 	if apiVersionOf(target) == "" {
-		return p.change(target)
+		return p.change(ctx, target)
 	}
 	stored, had := metadataOf(target)[resourceVersionName]
 	named := p.names(resourceVersionName) && metadataOf(target) != nil
 	if named {
-		metadataOf(target)[resourceVersionName] = strconv.FormatInt(old.kv.ModRevision, 10)
+		metadataOf(target)[resourceVersionName] = strconv.FormatInt(old.Revision, 10)
 	}
-	patched, err := p.change(target)
+	patched, err := p.change(ctx, target)
 	if err != nil || !named && equal(stored, metadataOf(patched)[resourceVersionName]) {
 		return patched, err
 	}
-	err = c.takeResourceVersion(patched, old)
+	err = takeResourceVersion(patched, old)
 	if had && metadataOf(patched) != nil {
 		metadataOf(patched)[resourceVersionName] = stored
 	}
@@ -160,14 +163,15 @@ func keepIdentity(seen, next document) {
 	}
 }
 
-// withoutResourceVersion returns a new object as it is to be stored.
-func withoutResourceVersion(data []byte) ([]byte, error) {
-	if identityOf(data).Metadata.ResourceVersion == "" {
-		return data, nil
+// Create returns what to store for a new object.
+func (t *Type[T]) Create(value T) ([]byte, error) {
+	data, err := t.Encode(value)
+	if err != nil || t.rawJSON() || identityOf(data).Metadata.ResourceVersion == "" {
+		return data, err
 	}
 	if doc, _ := parseDocument("object", data); apiVersionOf(doc) != "" {
 		delete(metadataOf(doc), resourceVersionName)
-		return formatDocument(doc)
+		return format(doc)
 	}
 	return data, nil
 }

@@ -1,4 +1,4 @@
-package resource
+package object
 
 import (
 	"cmp"
@@ -11,7 +11,7 @@ import (
 	"sigs.k8s.io/structured-merge-diff/v6/merge"
 	"sigs.k8s.io/structured-merge-diff/v6/typed"
 
-	"github.com/modrev-kv/modrev/store"
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 // This file works out who owns what after a write, with the library that
@@ -35,7 +35,7 @@ func newUpdater(ctx context.Context) *merge.Updater {
 func (m *managed) update(ctx context.Context, schema *objectSchema, next document, manager string) (*managed, error) {
 	after := m.with(next)
 	t, live, err := after.prepare(schema, m.doc)
-	if errors.Is(err, store.ErrInvalid) && schema != nil { // or else no write could make it fit
+	if errors.Is(err, fault.ErrInvalid) && schema != nil { // or else no write could make it fit
 		return m.update(ctx, nil, next, manager)
 	} else if err != nil {
 		return nil, err
@@ -47,7 +47,7 @@ func (m *managed) update(ctx context.Context, schema *objectSchema, next documen
 	id := after.enlist(manager, updateOperation)
 	_, sets, err := newUpdater(ctx).Update(live, value, anyVersion, after.sets, id)
 	if err != nil {
-		return nil, cmp.Or(ctx.Err(), invalid("the new object: %w", redacted{err}))
+		return nil, cmp.Or(ctx.Err(), fault.Invalid("the new object: %w", redacted{err}))
 	}
 	after.adopt(sets, id)
 	return after, nil
@@ -91,7 +91,7 @@ func (m *managed) apply(ctx context.Context, schema *objectSchema, wanted docume
 	if conflicts, ok := errors.AsType[merge.Conflicts](err); ok {
 		return nil, after.conflictError(conflicts)
 	} else if err != nil {
-		return nil, cmp.Or(ctx.Err(), invalid("the configuration does not merge: %w", redacted{err}))
+		return nil, cmp.Or(ctx.Err(), fault.Invalid("the configuration does not merge: %w", redacted{err}))
 	}
 	if schema == nil && !force {
 		if conflicts := overwritten(owned, sets, id, configuration); len(conflicts) > 0 {
@@ -177,15 +177,16 @@ func refill(after, before, wanted document) {
 }
 
 func (m *managed) conflictError(conflicts merge.Conflicts) error {
-	e, bytes := &ApplyConflictError{}, 0
+	var e Conflicts
+	bytes := 0
 	for _, c := range conflicts {
 		path := c.Path.String()
-		e.Fields = append(e.Fields, OwnedField{Path: path, Manager: m.owners[c.Manager].Manager})
+		e = append(e, OwnedField{Path: path, Manager: m.owners[c.Manager].Manager})
 		if bytes += len(path); bytes > maxConflictBytes {
 			break
 		}
 	}
-	slices.SortFunc(e.Fields, func(a, b OwnedField) int {
+	slices.SortFunc(e, func(a, b OwnedField) int {
 		return cmp.Or(cmp.Compare(a.Path, b.Path), cmp.Compare(a.Manager, b.Manager))
 	})
 	return e

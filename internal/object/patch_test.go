@@ -1,4 +1,4 @@
-package resource
+package object
 
 import (
 	"context"
@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/modrev-kv/modrev/store"
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 func TestMergeFollowsRFC7386(t *testing.T) {
@@ -25,7 +25,7 @@ func TestMergeFollowsRFC7386(t *testing.T) {
 		require.NoError(t, err)
 		changes, err := parseDocument("patch", []byte(tc[1]))
 		require.NoError(t, err)
-		merged, err := formatDocument(withChanges(target, changes))
+		merged, err := format(withChanges(target, changes))
 		require.NoError(t, err)
 		assert.Equal(t, tc[2], string(merged))
 	}
@@ -43,7 +43,7 @@ func jsonPatch(target, patch string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	result, err := formatDocument(doc)
+	result, err := format(doc)
 	return string(result), err
 }
 
@@ -63,20 +63,20 @@ var jsonPatches = []struct {
 	{patch: "\ufeff" + `[{"op":"test","path":"/b~1~0","value":[1.0,null]}]`, want: patchTarget},
 	{patch: `[{"op":"test","path":"/absent","value":null}]`, class: ErrConflict},
 	{patch: `[{"op":"test","path":"/","value":"0"}]`, class: ErrConflict},
-	{patch: `[{"op":"test","path":"/a"}]`, class: store.ErrInvalid},
-	{patch: `[{"op":"move","from":"/a/0","path":"/a/0/x"}]`, class: store.ErrInvalid},
-	{patch: `[{"op":"remove","path":"/a/01"}]`, class: store.ErrInvalid},
-	{patch: `[{"op":"remove","path":"/a/+1"}]`, class: store.ErrInvalid},
-	{patch: `[{"op":"remove","path":"/a/-1"}]`, class: store.ErrInvalid},
-	{patch: `[{"op":"remove","path":"/a/-"}]`, class: store.ErrInvalid},
-	{patch: `[{"op":"add","path":"/a/3","value":0}]`, class: store.ErrInvalid},
-	{patch: `[{"op":"add","path":"/x/y","value":0}]`, class: store.ErrInvalid},
-	{patch: `[{"op":"add","path":"/~2","value":0}]`, class: store.ErrInvalid},
-	{patch: `[{"op":"replace","path":"/absent","value":0}]`, class: store.ErrInvalid},
-	{patch: `[{"op":"add","path":"/a","value":0,"op":"remove"}]`, class: store.ErrInvalid},
-	{patch: `[{"op":"add","path":"/a","value":"` + "\xff" + `"}]`, class: store.ErrInvalid},
-	{patch: `[{"OP":"remove","path":"/a"}]`, class: store.ErrInvalid},
-	{patch: `null`, class: store.ErrInvalid},
+	{patch: `[{"op":"test","path":"/a"}]`, class: fault.ErrInvalid},
+	{patch: `[{"op":"move","from":"/a/0","path":"/a/0/x"}]`, class: fault.ErrInvalid},
+	{patch: `[{"op":"remove","path":"/a/01"}]`, class: fault.ErrInvalid},
+	{patch: `[{"op":"remove","path":"/a/+1"}]`, class: fault.ErrInvalid},
+	{patch: `[{"op":"remove","path":"/a/-1"}]`, class: fault.ErrInvalid},
+	{patch: `[{"op":"remove","path":"/a/-"}]`, class: fault.ErrInvalid},
+	{patch: `[{"op":"add","path":"/a/3","value":0}]`, class: fault.ErrInvalid},
+	{patch: `[{"op":"add","path":"/x/y","value":0}]`, class: fault.ErrInvalid},
+	{patch: `[{"op":"add","path":"/~2","value":0}]`, class: fault.ErrInvalid},
+	{patch: `[{"op":"replace","path":"/absent","value":0}]`, class: fault.ErrInvalid},
+	{patch: `[{"op":"add","path":"/a","value":0,"op":"remove"}]`, class: fault.ErrInvalid},
+	{patch: `[{"op":"add","path":"/a","value":"` + "\xff" + `"}]`, class: fault.ErrInvalid},
+	{patch: `[{"OP":"remove","path":"/a"}]`, class: fault.ErrInvalid},
+	{patch: `null`, class: fault.ErrInvalid},
 }
 
 func TestJSONPatchFollowsRFC6902(t *testing.T) {
@@ -95,7 +95,7 @@ func FuzzJSONPatch(f *testing.F) {
 	f.Fuzz(func(t *testing.T, target, patch string) {
 		whole, err := jsonPatch(target, patch)
 		if err != nil {
-			require.True(t, errors.Is(err, store.ErrInvalid) || errors.Is(err, store.ErrTooLarge) || errors.Is(err, ErrConflict), err)
+			require.True(t, errors.Is(err, fault.ErrInvalid) || errors.Is(err, fault.ErrTooLarge) || errors.Is(err, ErrConflict), err)
 			return
 		}
 		var operations []json.RawMessage
