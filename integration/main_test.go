@@ -296,7 +296,7 @@ func (s *spy) stall(t *testing.T, call func(context.Context) error) (resume func
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
 		queued := make(chan bool, 1)
-		note := sync.OnceFunc(func() { queued <- strings.Contains(string(debug.Stack()), "internal/batch") })
+		note := sync.OnceFunc(func() { queued <- strings.Contains(string(debug.Stack()), ").join(") })
 		held := s.read(func() int { return s.held })
 		result := background(func() error { return call(waiting{ctx, note}) })
 		if !receive(t, queued) {

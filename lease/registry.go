@@ -20,6 +20,7 @@ import (
 	"github.com/modrev-kv/modrev/internal/leasing"
 	"github.com/modrev-kv/modrev/internal/parts"
 	"github.com/modrev-kv/modrev/internal/rpc"
+	"github.com/modrev-kv/modrev/internal/write"
 	"github.com/modrev-kv/modrev/txn"
 )
 
@@ -36,7 +37,7 @@ func (r *Registry) tenureKey(name string) string { return r.store().Prefix + nam
 
 // commit goes without a receipt, since a tenure's own etcd lease settles its outcome.
 func (r *Registry) commit(ctx context.Context, request txn.Request) (txn.Result, error) {
-	return r.store().Committer.CommitBare(ctx, request)
+	return r.store().Committer.Commit(ctx, request, write.Options{Bare: true})
 }
 
 func annotate(verb, name string, err error) error {

@@ -26,6 +26,10 @@ func (s *Session) ID() clientv3.LeaseID { return s.keeper().ID }
 // if it could not be renewed in time, ErrReleased after Close, or ErrClosed.
 func (s *Session) Context() context.Context { return s.keeper().Context() }
 
+// Valid reports whether the Session stands. It looks at the clock, so it is right
+// even when the process has just woken and Context has not ended yet.
+func (s *Session) Valid() bool { return s.keeper().Valid() }
+
 // Close ends the Session and revokes its lease, which deletes its keys. If ctx
 // has ended, it takes up to 5 seconds for that all the same. It never waits for longer
 // than the lease would last anyway, or a second. It may be called again.

@@ -44,7 +44,7 @@ func (s *Store) Get(ctx context.Context, key string, opts GetOptions) (GetRespon
 	if err != nil {
 		return GetResponse{}, annotate("get", key, err)
 	}
-	return GetResponse{KV: entry.KV, Revision: cmp.Or(opts.Revision, entry.Revision)}, nil
+	return GetResponse{KV: entry.KV, Revision: cmp.Or(opts.Revision, entry.Header.GetRevision())}, nil
 }
 
 // GetMany reads any number of keys at one revision.

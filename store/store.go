@@ -43,11 +43,12 @@ import (
 // Store is a connection to one etcd cluster. It is safe for concurrent use.
 type Store struct {
 	wiring
-	parts    *parts.Parts // those in wiring
-	cfg      clientv3.Config
-	settings settings
-	updater  *transact.Updater
-	pool     *leasing.Pool
+	parts      *parts.Parts // those in wiring
+	cfg        clientv3.Config
+	settings   settings
+	updater    *transact.Updater
+	transactor *transact.Transactor
+	pool       *leasing.Pool
 
 	ctx       context.Context // ends when Close begins
 	stop      context.CancelFunc
@@ -118,6 +119,7 @@ func newStore(cfg clientv3.Config, opts []Option) (*Store, error) {
 	p.Committer = write.NewCommitter(cluster, p.Leases, s.settings.receiptPrefix, p.Metrics)
 	s.parts, s.unobserve = p, p.Metrics.ObserveMembers(cluster.Health)
 	s.pool, s.updater = leasing.NewPool(p.Leases, p.Metrics), transact.New(p.Getter, s.writeForUpdate, s.ctx.Done())
+	s.transactor = &transact.Transactor{Parts: p, Sharing: s.sharing(), UseLease: s.pool.Use, Nests: cluster.Nests}
 	return s, nil
 }
 

@@ -31,8 +31,12 @@ type TransactResponse struct {
 // changed. Otherwise it is called again, as often as conflicts require, but never
 // after an unknown outcome. Its error ends the Transact and stays in the chain.
 //
+// Transactions of one Store that conflict take turns, and one whose function runs for
+// 250 ms is overtaken.
+//
 // If it writes, then by default etcd takes 128 keys and guards together, the keys
-// that it only read included, and a receipt counts as one.
+// that it only read included. A receipt and each range count as one, and the keys in its
+// ranges as up to 33.
 func (s *Store) Transact(ctx context.Context, change func(*Tx) error, opts TransactOptions) (TransactResponse, error) {
 	call := s.parts.Metrics.Begin("transact")
 	response, err := s.transact(ctx, change, opts)
@@ -44,8 +48,7 @@ func (s *Store) transact(ctx context.Context, change func(*Tx) error, opts Trans
 	if change == nil {
 		return transact.TransactResponse{}, fault.Invalid("nil change function")
 	}
-	transactor := transact.Transactor{Getter: s.parts.Getter, Commit: s.commit, UseLease: s.pool.Use}
-	response, err := transactor.Transact(ctx, func(inner *transact.Tx) error {
+	response, err := s.transactor.Transact(ctx, func(inner *transact.Tx) error {
 		tx := &Tx{}
 		*hidden.Of(tx) = inner
 		return change(tx)
@@ -74,6 +77,14 @@ func (tx *Tx) inner() *transact.Tx {
 // transaction has written has no lease yet if it was given a TTL. Its revisions are
 // placeholders, which are negative, and ErrInvalid in any later call.
 func (tx *Tx) Get(key string) (*mvccpb.KeyValue, error) { return tx.inner().Get(key) }
+
+// List returns private copies of the keys under prefix, in order, with the transaction's own
+// writes laid over them. The function runs again if a key there is created, changed or
+// deleted before the commit. If its ranges hold over 4,096 keys in all, that is ErrTooLarge.
+func (tx *Tx) List(prefix string) ([]*mvccpb.KeyValue, error) { return tx.inner().List(prefix) }
+
+// Count is List for the number of keys, and reads no values.
+func (tx *Tx) Count(prefix string) (int64, error) { return tx.inner().Count(prefix) }
 
 // Write notes an edit, which means what it does in Update. Several edits of one
 // key are applied as one.

@@ -35,7 +35,7 @@ type Changes struct {
 // first item marks it. The watch exists only while the loop runs. If the loop
 // stops asking, it holds about 2 MiB, and catches up later.
 func (s *Store) Watch(ctx context.Context, prefix string, opts WatchOptions) iter.Seq2[Changes, error] {
-	w := watch.Watch{Range: watchRange(prefix, opts.ExactKey), After: opts.AfterRevision, Marks: true}
+	w := watch.Watch{Range: watchRange(prefix, opts.ExactKey), After: opts.AfterRevision, Kind: watch.Marked}
 	w.PrevKV = opts.PrevKV
 	refusal := fault.CheckRevision(w.After)
 	if refusal == nil {
@@ -61,7 +61,9 @@ func (s *Store) Watch(ctx context.Context, prefix string, opts WatchOptions) ite
 // RequestProgress makes the Store's running watches report soon that they have
 // reached revision, where they would otherwise take up to 4 seconds. It does not
 // wait, and has no effect behind grpc-proxy.
-func (s *Store) RequestProgress(revision int64) { s.parts.Watches.RequestProgress(revision) }
+func (s *Store) RequestProgress(revision int64) {
+	s.parts.Watches.RequestProgress(watch.Marked, revision)
+}
 
 func watchRange(prefix string, exactKey bool) watch.Range {
 	if exactKey {

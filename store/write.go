@@ -67,7 +67,7 @@ func (s *Store) OptimisticDelete(ctx context.Context, key string, expectedRevisi
 // etcd takes 128 writes and guards together, and a receipt counts as one.
 func (s *Store) Commit(ctx context.Context, request txn.Request) (txn.Result, error) {
 	call := s.parts.Metrics.Begin("commit")
-	result, err := s.commit(ctx, request)
+	result, err := s.parts.Committer.Commit(ctx, request, s.sharing())
 	call.EndWrite(ctx, result.Succeeded, err)
 	return result, annotateCall("commit", err)
 }
@@ -95,10 +95,6 @@ func (s *Store) DeletePrefix(ctx context.Context, prefix string, opts DeletePref
 	result, deleted, err := s.parts.Committer.DeletePrefix(ctx, prefix, opts.UnchangedSince, opts.Guards)
 	call.EndWrite(ctx, result.Succeeded, err)
 	return DeletePrefixResponse{Succeeded: result.Succeeded, Deleted: deleted, Revision: result.Revision}, annotate("delete prefix", prefix, err)
-}
-
-func (s *Store) commit(ctx context.Context, request txn.Request) (txn.Result, error) {
-	return s.parts.Committer.Commit(ctx, request, s.sharing())
 }
 
 func (s *Store) sharing() write.Options {

@@ -23,9 +23,12 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// ErrSendAlone says that a request was not applied, and that its caller should
-// send it by itself.
+// ErrSendAlone says that a shared request was refused, perhaps for one caller's part of
+// it, so that each caller should send its own.
 var ErrSendAlone = errors.New("the request cannot be shared")
+
+// errApart is for a request that does not fit into its batch.
+var errApart = errors.New("the request goes apart")
 
 // Queues batches requests of type Q that are answered by an R, those of each scope
 // apart. It holds one entry for each blocked caller, and no more.
@@ -36,6 +39,13 @@ type Queues[Q, R any] struct {
 	// Send makes one attempt. It returns one reply for each request, or an
 	// error for all, which may be ErrSendAlone.
 	Send func(context.Context, []Q) ([]R, error)
+	// SendAlone makes one attempt at a single request, on its caller's goroutine.
+	SendAlone func(context.Context, Q) (R, error)
+	// Queued, if not nil, is called before a request is queued. It must stop referring to
+	// its caller's memory, since a batch may use it after Do has returned an error.
+	Queued func(Q)
+	// Touches, if not nil, names the keys and leases for which etcd could refuse a request.
+	Touches func(Q) []string
 	// CallCost is about what etcd spends on one request in a batch.
 	CallCost time.Duration
 
@@ -48,7 +58,8 @@ type Queues[Q, R any] struct {
 type queue[Q, R any] struct {
 	*Queues[Q, R]
 	scope   conn.Scope
-	callers int // between Enter, and the end of Leave or Join
+	callers int // that are in Do
+	screen  screen
 	pace    pace
 	waiting []*call[Q, R] // oldest first
 	timer   *time.Timer
@@ -82,21 +93,41 @@ type flight struct {
 	cancel  context.CancelFunc
 }
 
-// Entry is one caller's place in a queue.
-type Entry[Q, R any] struct {
-	// Alone says that the caller should send its own request now, and then call Leave.
-	// Otherwise it calls Join.
-	Alone bool
-
-	queue   *queue[Q, R]
-	entered time.Time
-}
-
-// Enter says what a caller under ctx should do.
-func (qs *Queues[Q, R]) Enter(ctx context.Context) Entry[Q, R] {
-	scope, now := conn.ScopeOf(ctx), time.Now()
+// Do makes one attempt at request, in a batch or alone.
+func (qs *Queues[Q, R]) Do(ctx context.Context, request Q) (reply R, err error) {
+	q, now := qs.lockQueue(conn.ScopeOf(ctx)), time.Now()
+	if q.scope != "" {
+		defer q.leave()
+	}
+	screened := q.screen.active(now)
+	switch {
+	case screened && !q.screen.passes(qs.Touches(request)):
+		qs.mu.Unlock()
+	case len(q.waiting) == 0 && q.pace.wait(1, qs.CallCost, now) == 0:
+		q.pace.sent(1, now)
+		qs.mu.Unlock()
+		defer func() { q.end(1, now, err) }()
+	default:
+		qs.mu.Unlock()
+		reply, err = q.join(ctx, request)
+		if screened = errors.Is(err, ErrSendAlone); !screened && !errors.Is(err, errApart) {
+			return reply, err
+		}
+	}
+	if !screened {
+		return qs.SendAlone(ctx, request)
+	}
+	touched := qs.Touches(request)
+	reply, err = qs.SendAlone(ctx, request)
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
+	q.screen.note(touched, err, time.Now())
+	return reply, err
+}
+
+// lockQueue returns the queue of a scope, with mu held.
+func (qs *Queues[Q, R]) lockQueue(scope conn.Scope) *queue[Q, R] {
+	qs.mu.Lock()
 	q := qs.byScope[scope]
 	if q == nil {
 		if qs.byScope == nil {
@@ -106,23 +137,10 @@ func (qs *Queues[Q, R]) Enter(ctx context.Context) Entry[Q, R] {
 		qs.byScope[scope] = q
 	}
 	q.callers++
-	alone := len(q.waiting) == 0 && q.pace.wait(1, q.CallCost, now) == 0
-	if alone {
-		q.pace.sent(1, now)
-	}
-	return Entry[Q, R]{alone, q, now}
-}
-
-// Leave ends the request that Enter allowed, with its error.
-func (e Entry[Q, R]) Leave(err error) {
-	e.queue.end(1, e.entered, err)
-	e.queue.leave()
+	return q
 }
 
 func (q *queue[Q, R]) leave() {
-	if q.scope == "" {
-		return
-	}
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.callers--; q.callers == 0 {
@@ -141,13 +159,13 @@ func (q *queue[Q, R]) end(calls int, sent time.Time, err error) {
 	q.dispatch(now)
 }
 
-// Join queues request, which the queue may use after Join has returned with an
-// error other than ErrSendAlone, and waits for its reply.
-func (e Entry[Q, R]) Join(ctx context.Context, request Q) (reply R, err error) {
-	q := e.queue
-	defer q.leave()
+// join queues request, and waits for its reply.
+func (q *queue[Q, R]) join(ctx context.Context, request Q) (reply R, err error) {
 	if err := ctx.Err(); err != nil {
 		return reply, fault.Classify(ctx, err).Unsent()
+	}
+	if q.Queued != nil {
+		q.Queued(request)
 	}
 	c := &call[Q, R]{ctx: ctx, request: request, queued: time.Now(), done: make(chan struct{})}
 	q.mu.Lock()
@@ -227,7 +245,7 @@ func (q *queue[Q, R]) sendBatch(now time.Time) {
 		case placement == NextBatch && len(calls) > 0:
 			left = append(left, c)
 		default:
-			c.err = ErrSendAlone
+			c.err = errApart
 			close(c.done)
 		}
 	}

@@ -31,7 +31,7 @@ type server struct {
 
 func newServer(roundTrip time.Duration) *server {
 	s := &server{roundTrip: roundTrip}
-	s.queue.Send, s.queue.CallCost = s.serve, 15*time.Microsecond
+	s.queue.Send, s.queue.SendAlone, s.queue.CallCost = s.serve, s.alone, 15*time.Microsecond
 	s.queue.Plan = func() func(int) Placement { return func(int) Placement { return InBatch } }
 	return s
 }
@@ -58,13 +58,8 @@ func (s *server) alone(ctx context.Context, request int) (int, error) {
 	return request, err
 }
 
-func (s *server) shared(ctx context.Context, request int) (reply int, err error) {
-	queue := s.queue.Enter(ctx)
-	if queue.Alone {
-		defer func() { queue.Leave(err) }()
-		return s.alone(ctx, request)
-	}
-	return queue.Join(ctx, request)
+func (s *server) shared(ctx context.Context, request int) (int, error) {
+	return s.queue.Do(ctx, request)
 }
 
 // elapsed returns how long callers take for 20 calls each.
@@ -124,8 +119,10 @@ func TestSteadyArrivalsFarAwayMeetTheirDeadline(t *testing.T) {
 // stalled returns a queue whose two requests are never answered.
 func stalled() *server {
 	s := newServer(time.Millisecond)
-	s.queue.Enter(context.Background())
-	s.queue.Enter(context.Background())
+	q := s.queue.lockQueue("")
+	q.pace.sent(1, time.Now())
+	q.pace.sent(1, time.Now())
+	q.mu.Unlock()
 	time.Sleep(2 * stallAfter)
 	return s
 }
@@ -167,8 +164,8 @@ func TestPlanSplitsTheQueue(t *testing.T) {
 			all.Go(func() { _, errs[i] = s.shared(t.Context(), i) })
 		}
 		all.Wait()
-		assert.Equal(t, []error{ErrSendAlone, nil, nil, nil, nil, nil}, errs)
-		assert.EqualValues(t, 3, s.requests.Load())
+		assert.Equal(t, []error{nil, nil, nil, nil, nil, nil}, errs)
+		assert.EqualValues(t, 1+3, s.requests.Load())
 	})
 }
 

@@ -54,7 +54,7 @@ func (a *adapter) Get(ctx context.Context, key string, opts kubernetes.GetOption
 		call.End(ctx, err)
 		return err
 	})
-	return kubernetes.GetResponse(entry), rpctypes.Error(err)
+	return kubernetes.GetResponse{KV: entry.KV, Revision: entry.Header.GetRevision()}, rpctypes.Error(err)
 }
 
 func (a *adapter) List(ctx context.Context, prefix string, opts kubernetes.ListOptions) (kubernetes.ListResponse, error) {

@@ -41,7 +41,7 @@ func (c *Cluster) Invoke(ctx context.Context, method string, request, reply any,
 }
 
 func (c *Cluster) invoke(ctx context.Context, token *string, method string, request, reply any, opts ...grpc.CallOption) error {
-	call, failure := c.begin(ctx, unaryTraffic(request, opts), token)
+	call, failure := c.begin(ctx, unaryTraffic(method, request, opts), token)
 	if failure != nil {
 		return failure
 	}
@@ -109,14 +109,14 @@ func (c *Cluster) begin(ctx context.Context, t traffic, token *string) (*call, *
 	if failure != nil {
 		return nil, failure
 	}
-	call := &call{Call: core.Call{Kind: t.kind, Unary: t.unary(), Began: time.Now()}, traffic: t, token: token}
+	call := &call{Call: core.Call{Kind: t.kind, Unary: t.unary(), Patient: t.patient, Began: time.Now()}, traffic: t, token: token}
 	call.Deadline, _ = ctx.Deadline()
 	if failure := c.place(ctx, call, m, r.patience(m)); failure != nil {
 		return nil, failure
 	}
 	// A member that has no leader refuses a call that requires one at once, and ends such
-	// a watch within seconds, which spares us from asking. The header takes a tenth of a
-	// call's memory, so it is left out where a leader is sure to be found.
+	// a watch within seconds, which spares us from asking. The header is left out where a
+	// leader is sure to be found.
 	requireLeader := call.Kind != core.Local && (m != r.leader || !r.settled)
 	if !t.unary() {
 		requireLeader = t.watch && r.failure == nil && !call.conn.peer.Load().Proxy

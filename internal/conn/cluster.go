@@ -152,6 +152,15 @@ func (c *Cluster) History() *History { return &c.history }
 // Proxied reports whether any endpoint is a grpc-proxy.
 func (c *Cluster) Proxied() bool { return c.route.Load().proxied }
 
+// Nests reports whether the members count a nested put against the quota, as far as is known.
+func (c *Cluster) Nests() bool { return c.route.Load().nests }
+
+// Leaderless reports whether members answer, and none of them has a leader.
+func (c *Cluster) Leaderless() bool {
+	r := c.route.Load()
+	return len(r.usable) == 0 && len(r.leaderless) > 0
+}
+
 // ID returns that of the chosen cluster, or 0 if no member has told it.
 func (c *Cluster) ID() uint64 { return c.route.Load().cluster }
 

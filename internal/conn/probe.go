@@ -9,6 +9,7 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -95,7 +96,7 @@ func (p *prober) run(speaksForMember bool) core.Probe {
 // all succeed on a member that is cut off or stalled. The header is nil if the
 // member made the read and then refused to show this user the result.
 func (p *prober) proveQuorum() (*pb.ResponseHeader, error) {
-	for ctx := withToken(p.ctx, nil, true); ; {
+	for ctx := clientv3.WithRequireLeader(p.ctx); ; {
 		// Any user may list the members. But grpc-proxy answers that by itself, and
 		// a gateway may forbid it, so then a key is read.
 		list, err := pb.NewClusterClient(p.conn).MemberList(ctx, &pb.MemberListRequest{Linearizable: true})

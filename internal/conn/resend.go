@@ -1,6 +1,7 @@
 package conn
 
 import (
+	"bytes"
 	"context"
 	"slices"
 
@@ -8,6 +9,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
 // effect says what a second copy of a request would do, if the first was applied.
@@ -22,24 +24,34 @@ const (
 // effectOf takes any request that it does not know for one that changes something.
 func effectOf(request any) effect {
 	switch r := request.(type) {
-	case *pb.RangeRequest, *pb.LeaseTimeToLiveRequest, *pb.LeaseLeasesRequest, *pb.MemberListRequest, *pb.StatusRequest:
+	case *pb.RangeRequest, *pb.LeaseTimeToLiveRequest, *pb.LeaseLeasesRequest, *pb.MemberListRequest, *pb.StatusRequest,
+		*pb.HashRequest, *pb.HashKVRequest, *pb.AuthStatusRequest, *pb.AuthUserGetRequest, *pb.AuthUserListRequest,
+		*pb.AuthRoleGetRequest, *pb.AuthRoleListRequest, *pb.AuthenticateRequest:
 		return changesNothing
 	case *pb.TxnRequest:
-		if onlyReads(r) {
+		if rpc.ReadOnly(r) {
 			return changesNothing
 		}
-	case *pb.LeaseGrantRequest, *pb.LeaseRevokeRequest, *pb.CompactionRequest: // an extra lease is empty, and expires
+	case *pb.LeaseGrantRequest, *pb.LeaseRevokeRequest, *pb.CompactionRequest, *pb.AlarmRequest, *pb.DefragmentRequest, *pb.MoveLeaderRequest: // an extra lease is empty, and expires
 		return changesOnce
 	}
 	return changesAgain
 }
 
-func onlyReads(r *pb.TxnRequest) bool {
-	writes := func(op *pb.RequestOp) bool {
-		nested := op.GetRequestTxn()
-		return op.GetRequestRange() == nil && (nested == nil || !onlyReads(nested))
+// AppliesAtMostOnce reports whether two copies of t cannot both write. That holds if t
+// writes only on success, and then changes a key whose mod revision it has compared: a key
+// never returns to a revision, though it can be absent again. If the second copy loses its comparison, that may be the first one's doing.
+func AppliesAtMostOnce(t *pb.TxnRequest) bool {
+	if slices.ContainsFunc(t.Failure, rpc.Writes) {
+		return false
 	}
-	return !slices.ContainsFunc(r.Success, writes) && !slices.ContainsFunc(r.Failure, writes)
+	for _, c := range t.Compare {
+		pins := c.Target == pb.Compare_MOD && c.Result == pb.Compare_EQUAL && c.GetModRevision() > 0 && len(c.RangeEnd) == 0
+		if pins && slices.ContainsFunc(t.Success, func(op *pb.RequestOp) bool { return bytes.Equal(rpc.WrittenKey(op), c.Key) }) {
+			return true
+		}
+	}
+	return false
 }
 
 // Retrying is a connection that sends a unary call again after a transient failure,
@@ -67,3 +79,7 @@ func (c Retrying) Invoke(ctx context.Context, method string, request, reply any,
 	}
 	return nil
 }
+
+// Patient is a call option for a write whose caller would rather wait than not know. Unless
+// the write can be sent again, it then stays on a silent member for as long as etcd would work on it.
+type Patient struct{ grpc.EmptyCallOption }

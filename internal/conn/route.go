@@ -6,17 +6,19 @@ import (
 	"slices"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
 	"github.com/modrev-kv/modrev/internal/conn/core"
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 // route is a core.Route in this package's terms. It never changes once published.
 type route struct {
-	usable, leaderless []choice
-	leader             *member
-	settled, proxied   bool
-	cluster, term      uint64
-	failure            *fault.Error // set if usable is empty
+	usable, leaderless      []choice
+	leader                  *member
+	settled, proxied, nests bool
+	cluster, term           uint64
+	failure                 *fault.Error // set if usable is empty
 }
 
 type choice struct {
@@ -36,12 +38,19 @@ func (c *Cluster) newRoute(r core.Route) *route {
 		return to
 	}
 	next := &route{usable: translate(r.Usable), leaderless: translate(r.Leaderless), settled: r.Settled, cluster: r.Cluster, term: r.Term}
-	next.proxied = slices.ContainsFunc(c.members, func(m *member) bool { return m.mainConn().peer.Load().Proxy })
+	next.nests = len(r.Usable) > 0
+	for _, m := range c.members {
+		peer := m.mainConn().peer.Load()
+		next.proxied, next.nests = next.proxied || peer.Proxy, next.nests && SafeForSharing.admits(peer.Version)
+	}
 	if r.Leader != nil {
 		next.leader = find(r.Leader)
 	}
 	if len(r.Usable) == 0 {
 		next.failure = fault.Unavailable(r.Problem).Unsent()
+	}
+	if r.OnlyLearners { // waiting would not help
+		next.failure = fault.Classify(c.ctx, rpctypes.ErrGRPCNotSupportedForLearner).Final()
 	}
 	return next
 }
@@ -61,7 +70,7 @@ func (c *Cluster) pick(ctx context.Context, r *route, t traffic) (*member, *faul
 		return r.leader, nil
 	case len(r.usable) > 0:
 		return c.cheapest(r.usable, t), nil
-	case len(r.leaderless) > 0 && (t.kind == core.Local || requiresLeader(ctx)):
+	case len(r.leaderless) > 0 && (t.kind == core.Local || t.watch || requiresLeader(ctx)):
 		c.wanted.Store(true)
 		return c.cheapest(r.leaderless, t), nil
 	default:

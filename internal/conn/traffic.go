@@ -2,11 +2,13 @@ package conn
 
 import (
 	"slices"
+	"strings"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 
 	"github.com/modrev-kv/modrev/internal/conn/core"
+	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
 // traffic is what routing needs to know of a call.
@@ -14,14 +16,15 @@ type traffic struct {
 	kind           core.Kind
 	use            core.Use
 	watch, renewal bool // what a stream carries
+	patient        bool // see Patient
 	upload         int  // the size of a large request, or 0
 }
 
 func (t traffic) unary() bool { return t.use != core.Scans && t.use != core.Streams }
 
-func unaryTraffic(request any, opts []grpc.CallOption) traffic {
+func unaryTraffic(method string, request any, opts []grpc.CallOption) traffic {
 	switch r := request.(type) {
-	case *pb.StatusRequest:
+	case *pb.StatusRequest, *pb.HashRequest, *pb.HashKVRequest, *pb.DefragmentRequest:
 		return traffic{kind: core.Local}
 	case *pb.MemberListRequest:
 		if !r.Linearizable {
@@ -32,12 +35,24 @@ func unaryTraffic(request any, opts []grpc.CallOption) traffic {
 			return t
 		}
 	case *pb.TxnRequest:
-		if slices.ContainsFunc(r.Success, readsRange) && onlyReads(r) {
+		switch {
+		case !rpc.ReadOnly(r):
+		case !linearizable(r) && !slices.ContainsFunc(r.Success, isPinned):
+			return traffic{kind: core.Local}
+		case slices.ContainsFunc(r.Success, readsRange):
 			return traffic{kind: core.LargeRead, use: core.Bulk}
 		}
 	}
+	if !strings.HasPrefix(method, "/etcdserverpb.") {
+		return traffic{kind: core.Local} // such as Lock, which blocks by design and outlasts an election
+	}
 	if effectOf(request) != changesNothing {
-		return writeTraffic(request)
+		t := writeTraffic(request)
+		if slices.ContainsFunc(opts, isPatient) && effectOf(request) == changesAgain {
+			txn, _ := request.(*pb.TxnRequest)
+			t.patient = txn == nil || !AppliesAtMostOnce(txn)
+		}
+		return t
 	}
 	t := traffic{kind: core.SmallRead}
 	for _, opt := range opts {
@@ -65,6 +80,13 @@ func linearizable(request any) bool {
 		return false
 	}
 }
+
+func isPatient(opt grpc.CallOption) bool {
+	_, ok := opt.(Patient)
+	return ok
+}
+
+func isPinned(o *pb.RequestOp) bool { return o.GetRequestRange().GetRevision() > 0 }
 
 func readsRange(o *pb.RequestOp) bool { return len(o.GetRequestRange().GetRangeEnd()) > 0 }
 

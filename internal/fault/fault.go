@@ -72,6 +72,13 @@ func (e *Error) Unsent() *Error {
 	return &unsent
 }
 
+// Final returns a copy of e after which no further attempt should be made.
+func (e *Error) Final() *Error {
+	final := *e
+	final.Transient = false
+	return &final
+}
+
 // ContextErr is ctx.Err, but it does not wait for the deadline's timer: gRPC
 // and etcd can both report a deadline before that timer has fired.
 func ContextErr(ctx context.Context) error {

@@ -7,7 +7,9 @@ import (
 	"sync"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/metadata"
 
 	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
@@ -80,10 +82,12 @@ func (l *Leases) Refresh(ctx context.Context, grant Grant) (Grant, error) {
 func (l *Leases) Keep(ctx context.Context, grant Grant, annotate func(error) error, ended func(loss error)) *Keeper {
 	k := &Keeper{ID: grant.ID, Renewed: make(chan struct{}, 1), leases: l, duration: grant.TTL, sent: grant.Sent, annotate: annotate}
 	k.ctx, k.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
-	r, release := l.renewerFor(ctx)
+	md, _ := metadata.FromOutgoingContext(ctx)
+	delete(md, rpctypes.MetadataRequireLeaderKey) // a renewal is worth waiting out an election for
+	r := l.Share(metadata.NewOutgoingContext(ctx, md))
 	go func() {
 		k.run(r)
-		release()
+		r.Close()
 		cause := context.Cause(k.ctx)
 		if errors.Is(cause, ErrReleased) || errors.Is(cause, fault.ErrClosed) {
 			cause = nil
@@ -110,7 +114,7 @@ func (k *Keeper) EndIfFinal(err error) {
 
 // run returns when the keeper has ended. It does no I/O, so that nothing can
 // delay that. A renewal starts on time even if the last one is still open.
-func (k *Keeper) run(r *renewer) {
+func (k *Keeper) run(r *Shared) {
 	// Keepers that are due at about the same time renew together, which costs
 	// etcd a third as much.
 	period := k.duration / renewEvery
@@ -131,12 +135,12 @@ func (k *Keeper) run(r *renewer) {
 	}
 }
 
-func (k *Keeper) renew(r *renewer) {
+func (k *Keeper) renew(r *Shared) {
 	ctx, cancel := context.WithTimeout(k.ctx, validFor(k.duration))
 	defer cancel()
 	var renewal Renewal
 	err := conn.Unbounded.Repeat(ctx, func() (again bool, err error) {
-		renewal, err = k.leases.renewOn(ctx, r, k.ID, k.duration, conn.Unbounded, k.noteFailure)
+		renewal, err = r.Renew(ctx, k.ID, k.duration, k.noteFailure)
 		k.EndIfFinal(Lost(err))
 		return err != nil, err
 	})

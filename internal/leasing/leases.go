@@ -12,7 +12,6 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/metadata"
 
 	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
@@ -76,11 +75,11 @@ type Renewal struct {
 	Header *pb.ResponseHeader
 }
 
-// Renew restarts a lease once. An answer with less than least is no renewal. With
+// Renew restarts a lease once, on a stream of its own, which etcd ends if it refuses. An answer with less than least is no renewal. With
 // least 0, the result is etcd's or the proxy's word, unchecked.
 func (l *Leases) Renew(ctx context.Context, id clientv3.LeaseID, least time.Duration) (Renewal, error) {
-	r, release := l.renewerFor(ctx)
-	defer release()
+	r := l.newRenewer(ctx)
+	defer r.close()
 	return l.renewOn(ctx, r, id, least, conn.Bounded, func(error) {})
 }
 
@@ -100,28 +99,54 @@ func (l *Leases) renewOn(ctx context.Context, r *renewer, id clientv3.LeaseID, l
 	return renewal, err
 }
 
-// renewerFor returns the renewer of ctx's scope. Its stream stays open until all its
-// users have released it.
-func (l *Leases) renewerFor(ctx context.Context) (_ *renewer, release func()) {
-	md, _ := metadata.FromOutgoingContext(ctx)
-	delete(md, rpctypes.MetadataRequireLeaderKey) // a renewal is worth waiting out an election for
-	ctx = metadata.NewOutgoingContext(context.Background(), md)
+func (l *Leases) newRenewer(ctx context.Context) *renewer {
+	return &renewer{client: l.client, scope: conn.InScopeOf(ctx, context.Background())}
+}
+
+// Shared is one user's share in the stream of its scope.
+type Shared struct {
+	leases  *Leases
+	renewer *renewer
+	refused sync.Map // of the IDs of the leases that etcd would not let it renew
+}
+
+// Share returns a share in the stream of ctx's scope, which stays open until all are closed.
+func (l *Leases) Share(ctx context.Context) *Shared {
 	scope := conn.ScopeOf(ctx)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	r := l.renewers[scope]
 	if r == nil {
-		r = &renewer{client: l.client, scope: ctx}
+		r = l.newRenewer(ctx)
 		l.renewers[scope] = r
 	}
 	r.users++
-	return r, func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		if r.users--; r.users == 0 {
-			delete(l.renewers, scope)
-			r.close()
-		}
+	return &Shared{leases: l, renewer: r}
+}
+
+// Renew is Leases.Renew on the shared stream, and keeps trying until ctx ends. failed is
+// told of each attempt that does not succeed.
+func (s *Shared) Renew(ctx context.Context, id clientv3.LeaseID, least time.Duration, failed func(error)) (Renewal, error) {
+	r := s.renewer
+	// A refusal ends the stream for everyone, so each lease may cause only one.
+	if _, refused := s.refused.Load(id); refused {
+		r = s.leases.newRenewer(r.scope)
+		defer r.close()
+	}
+	renewal, err := s.leases.renewOn(ctx, r, id, least, conn.Unbounded, failed)
+	if errors.Is(err, fault.ErrPermission) {
+		s.refused.Store(id, true)
+	}
+	return renewal, err
+}
+
+// Close gives up the share.
+func (s *Shared) Close() {
+	s.leases.mu.Lock()
+	defer s.leases.mu.Unlock()
+	if s.renewer.users--; s.renewer.users == 0 {
+		delete(s.leases.renewers, conn.ScopeOf(s.renewer.scope))
+		s.renewer.close()
 	}
 }
 

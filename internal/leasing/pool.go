@@ -1,6 +1,7 @@
 package leasing
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -60,7 +61,7 @@ func NewPool(leases *Leases, metrics *telemetry.Metrics) *Pool {
 // never under a second or over a minute. If put reports that the lease is gone
 // and nothing was written, Use calls it again with another.
 func (p *Pool) Use(ctx context.Context, ttl time.Duration, put func(clientv3.LeaseID) error) error {
-	if err := CheckTTL(ttl); err != nil {
+	if err := cmp.Or(CheckTTL(ttl), ctx.Err()); err != nil {
 		return err
 	}
 	var doubted time.Time // leases from before it may have been revoked too
@@ -82,6 +83,11 @@ func (p *Pool) Use(ctx context.Context, ttl time.Duration, put func(clientv3.Lea
 		}
 		err := put(l.id)
 		if !errors.Is(err, fault.ErrLeaseNotFound) {
+			if err != nil && !errors.Is(err, fault.ErrOutcomeUnknown) {
+				p.mu.Lock()
+				l.keys-- // its place is free again
+				p.mu.Unlock()
+			}
 			return err
 		}
 		p.drop(l)
@@ -115,7 +121,9 @@ func (p *Pool) reserve(scope conn.Scope, ttl time.Duration, now, notBefore time.
 		return l.keys == maxKeysPerLease || now.Sub(l.asked) > time.Minute+time.Second
 	})
 	if len(p.open) == maxOpenLeases {
-		p.open = slices.Delete(p.open, 0, 1)
+		// Not one that is shared, which a caller with ever new TTLs would otherwise push out.
+		i := max(0, slices.IndexFunc(p.open, func(l *pooled) bool { return l.keys <= 1 }))
+		p.open = slices.Delete(p.open, i, i+1)
 	}
 	l = &pooled{scope: scope, ttl: longest, asked: now, keys: 1, granted: make(chan struct{})}
 	p.open = append(p.open, l)

@@ -14,7 +14,6 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
-	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
@@ -76,15 +75,14 @@ func (s *scriptedStream) RecvMsg(m any) error {
 // run calls test with a renewer on s, and checks that its streams end once that is released.
 func (s *script) run(t *testing.T, test func(renew func(id clientv3.LeaseID) (time.Time, error))) {
 	synctest.Test(t, func(t *testing.T) {
-		leases := New(s, nil, nil)
-		r, release := leases.renewerFor(t.Context())
+		r := New(s, func() bool { return false }, nil).Share(t.Context())
 		test(func(id clientv3.LeaseID) (time.Time, error) {
 			ctx, cancel := context.WithTimeout(t.Context(), ttl)
 			defer cancel()
-			renewal, err := r.renew(ctx, id, ttl, conn.Unbounded, func(error) {})
+			renewal, err := r.Renew(ctx, id, ttl, func(error) {})
 			return renewal.Sent, err
 		})
-		release()
+		r.Close()
 		time.Sleep(time.Minute)
 		synctest.Wait()
 		assert.Zero(t, s.open)

@@ -62,6 +62,33 @@ func (u update) track(ctx context.Context, schema *objectSchema, data []byte, ma
 // Update returns what to store for a change of old to value. seen is old as the type
 // writes it, or nil if the type cannot read it.
 func (t *Type[T]) Update(old Stored, seen []byte, value T, manager string) ([]byte, error) {
+	return t.update(old, seen, value, func(u update) ([]byte, error) {
+		// The limits bound this work, and a transaction's Update has no context of its own.
+		return u.track(context.Background(), t.schema, old.Data, manager)
+	})
+}
+
+// Amend is Update for a change to data, which is about to replace old. Nobody comes to own
+// what it changes. If the result says the same as old, it returns old's bytes.
+func (t *Type[T]) Amend(old Stored, data, seen []byte, value T) ([]byte, error) {
+	draft := old
+	draft.Data = data
+	amended, err := t.update(draft, seen, value, func(u update) ([]byte, error) {
+		doc, _ := putManagedFields(u.next, u.storedOwners) // they came from there
+		return format(doc)
+	})
+	if err != nil || bytes.Equal(amended, data) {
+		return amended, err
+	}
+	was, _ := parseValue("stored object", old.Data)
+	if is, _ := parseValue("object", amended); was != nil && equal(was, is) {
+		return old.Data, nil
+	}
+	return amended, nil
+}
+
+// update leaves it to withOwners to finish an object that has owners.
+func (t *Type[T]) update(old Stored, seen []byte, value T, withOwners func(update) ([]byte, error)) ([]byte, error) {
 	encoded, err := t.Encode(value)
 	if err != nil {
 		return nil, err
@@ -81,8 +108,7 @@ func (t *Type[T]) Update(old Stored, seen []byte, value T, manager string) ([]by
 		}
 		err = t.setNext(&u, old, view, next)
 		if err == nil && !isZero(u.storedOwners) {
-			// The limits bound this work, and a transaction's Update has no context of its own.
-			return u.track(context.Background(), t.schema, old.Data, manager)
+			return withOwners(u)
 		}
 		if stored, result = u.stored, u.next; err == nil && !isZero(u.editedOwners) {
 			result, _ = putManagedFields(u.next, u.editedOwners) // they came from there

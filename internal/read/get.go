@@ -28,8 +28,8 @@ const (
 
 // Entry is what a read of one key found.
 type Entry struct {
-	KV       *mvccpb.KeyValue // nil if the key is absent
-	Revision int64            // the cluster's, also if the read was pinned
+	KV     *mvccpb.KeyValue   // nil if the key is absent
+	Header *pb.ResponseHeader // which others may share. It has the cluster's revision, also if the read was pinned
 }
 
 // Getter reads single keys, several to a read-only transaction where it can.
@@ -47,6 +47,7 @@ type Getter struct {
 func NewGetter(cc grpc.ClientConnInterface, metrics *telemetry.Metrics, share bool) *Getter {
 	g := &Getter{kv: pb.NewKVClient(cc), metrics: metrics, share: share}
 	g.queue.Plan, g.queue.Send, g.queue.CallCost = g.plan, g.send, sharedGetCost
+	g.queue.SendAlone, g.queue.Touches = g.readOne, func(l lookup) []string { return []string{l.key} }
 	g.sizes.seed = maphash.MakeSeed()
 	return g
 }
@@ -85,25 +86,12 @@ func (g *Getter) get(ctx context.Context, l lookup, share bool) (entry Entry, er
 	share = share && g.share && g.maxKeys() > 1 && g.sizes.expect(l.key) < conn.LargeBytes
 	err = conn.Bounded.Do(ctx, func() error {
 		if share {
-			entry, err = g.readShared(ctx, l)
+			entry, err = g.queue.Do(ctx, l)
 		} else {
 			entry, err = g.readOne(ctx, l)
 		}
 		return err
 	})
-	return entry, err
-}
-
-func (g *Getter) readShared(ctx context.Context, l lookup) (entry Entry, err error) {
-	queue := g.queue.Enter(ctx)
-	if queue.Alone {
-		defer func() { queue.Leave(err) }()
-		return g.readOne(ctx, l)
-	}
-	entry, err = queue.Join(ctx, l)
-	if errors.Is(err, batch.ErrSendAlone) {
-		return g.readOne(ctx, l)
-	}
 	return entry, err
 }
 
@@ -151,8 +139,8 @@ func (g *Getter) readOne(ctx context.Context, l lookup) (Entry, error) {
 	if err != nil {
 		return Entry{}, err
 	}
-	entry := Entry{KV: rpc.Found(reply), Revision: reply.Header.GetRevision()}
-	g.sizes.note(l.key, entry.KV.GetValue())
+	entry := Entry{KV: rpc.Found(reply), Header: reply.Header}
+	g.sizes.note(l.key, len(entry.KV.GetValue()))
 	return entry, nil
 }
 
@@ -185,8 +173,8 @@ func (g *Getter) readInTxn(ctx context.Context, lookups []lookup, opts ...grpc.C
 	}
 	entries := make([]Entry, len(lookups))
 	for i, r := range reply.Responses {
-		entries[i] = Entry{KV: rpc.Found(r.GetResponseRange()), Revision: reply.Header.GetRevision()}
-		g.sizes.note(lookups[i].key, entries[i].KV.GetValue())
+		entries[i] = Entry{KV: rpc.Found(r.GetResponseRange()), Header: reply.Header}
+		g.sizes.note(lookups[i].key, len(entries[i].KV.GetValue()))
 	}
 	return entries, nil
 }

@@ -3,6 +3,7 @@ package read
 import (
 	"context"
 	"errors"
+	"hash/maphash"
 	"iter"
 	"math"
 
@@ -21,6 +22,7 @@ import (
 const (
 	firstPieceKeys = 100
 	firstPageKeys  = 1000 // where the caller is going to hold that many anyway
+	firstListKeys  = 4096 // likewise, for a list without a limit whose values are of unknown size
 	maxPieceKeys   = 10_000
 	pieceBytes     = 2 << 20  // the target
 	maxPieceBytes  = 16 << 20 // a larger piece of several keys is asked for again, smaller
@@ -34,6 +36,7 @@ type Scanner struct {
 	history    *conn.History
 	pieceLimit grpc.CallOption
 	landmarks  landmarkCache
+	sizes      sizes // of the values of each range that was listed whole
 }
 
 // NewScanner returns a Scanner on kv, which must retry reads and classify errors.
@@ -42,14 +45,23 @@ func NewScanner(kv pb.KVClient, history *conn.History, receiveLimit int) *Scanne
 	if receiveLimit == 0 || receiveLimit > maxPieceBytes {
 		receiveLimit = maxPieceBytes
 	}
-	return &Scanner{kv: kv, history: history, pieceLimit: grpc.MaxCallRecvMsgSize(receiveLimit)}
+	return &Scanner{kv: kv, history: history, sizes: sizes{seed: maphash.MakeSeed()}, pieceLimit: grpc.MaxCallRecvMsgSize(receiveLimit)}
 }
 
 // Page returns the first limit keys of q, or all of them if limit is 0.
 func (s *Scanner) Page(ctx context.Context, q Query, limit int64) (page Page, err error) {
 	pieces := s.byRequests(ctx, q, limit, sizer{keys: limit, bytes: math.MaxInt32})
 	if limit == 0 {
-		pieces = s.firstPieceThenStream(ctx, q, sizer{keys: firstPageKeys, bytes: maxPieceBytes / 2, cap: s.pieceLimit})
+		size := sizer{keys: firstListKeys, bytes: maxPieceBytes / 2, cap: s.pieceLimit}
+		if mean, known := s.sizes.last(q.End); known {
+			size.keys = min(max(size.bytes/int64(mean), 1), maxPieceKeys)
+		}
+		pieces = s.firstPieceThenStream(ctx, q, size)
+		defer func() {
+			if len(page.Kvs) > 0 && !q.KeysOnly {
+				s.sizes.note(q.End, int(page.meanBytes()))
+			}
+		}()
 	}
 	if q.Revision > 0 {
 		return concatenate(pieces)

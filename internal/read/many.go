@@ -95,7 +95,7 @@ func (g *Getter) readChunk(ctx context.Context, keys []string, revision int64, i
 		for i, entry := range entries {
 			into[i] = entry.KV
 		}
-		revision, keys, into = cmp.Or(revision, entries[0].Revision), keys[size:], into[size:]
+		revision, keys, into = cmp.Or(revision, entries[0].Header.GetRevision()), keys[size:], into[size:]
 	}
 	return revision, nil
 }

@@ -3,6 +3,8 @@ package read
 import (
 	"hash/maphash"
 	"sync/atomic"
+
+	"github.com/modrev-kv/modrev/internal/conn"
 )
 
 const rememberedKeys = 4096
@@ -25,22 +27,32 @@ func (s *sizes) entry(key string) (entry *atomic.Uint64, tag uint64) {
 	return &s.entries[hash%rememberedKeys], hash &^ sizeBits
 }
 
-// expect returns 0 if there is nothing to go by.
-func (s *sizes) expect(key string) int {
+// last returns the size that was last noted for key.
+func (s *sizes) last(key string) (size int, known bool) {
 	entry, tag := s.entry(key)
-	if e := entry.Load(); e&^sizeBits == tag {
-		return int(e & sizeBits)
-	}
-	return int(s.typical.Load())
+	e := entry.Load()
+	return int(e & sizeBits), e&^sizeBits == tag
 }
 
-func (s *sizes) note(key string, value []byte) {
-	size := int64(len(key) + len(value))
+// expect returns 0 if there is nothing to go by.
+func (s *sizes) expect(key string) int {
+	if size, known := s.last(key); known {
+		return size
+	}
+	if typical := int(s.typical.Load()); typical > 0 || len(key) >= conn.LargeBytes {
+		return max(typical, len(key))
+	}
+	return 0
+}
+
+func (s *sizes) note(key string, bytes int) {
+	size := int64(len(key) + bytes)
 	entry, tag := s.entry(key)
 	old := entry.Load()
 	if updated := tag | uint64(size); updated != old {
 		entry.Store(updated)
 	}
+	size = min(size, 2*conn.LargeBytes) // so that one huge value does not make the others look large
 	switch typical := s.typical.Load(); {
 	case typical == 0:
 		s.typical.Store(size)

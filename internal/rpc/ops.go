@@ -2,6 +2,8 @@
 package rpc
 
 import (
+	"slices"
+
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -46,4 +48,47 @@ func PrefixRange(prefix string) (start, end string) {
 		return "\x00", "\x00"
 	}
 	return prefix, clientv3.GetPrefixRangeEnd(prefix)
+}
+
+// UnchangedSince holds while no key under prefix was written after revision. It cannot
+// see that one was deleted.
+func UnchangedSince(prefix string, revision int64) *pb.Compare {
+	start, end := PrefixRange(prefix)
+	c := ModRevisionIs([]byte(start), revision+1)
+	c.Result, c.RangeEnd = pb.Compare_LESS, []byte(end)
+	return c
+}
+
+// WrittenKey returns the key of a put or the first of a delete, and otherwise nil.
+func WrittenKey(op *pb.RequestOp) []byte {
+	if put := op.GetRequestPut(); put != nil {
+		return put.Key
+	}
+	return op.GetRequestDeleteRange().GetKey()
+}
+
+// EachOp shows visit every operation of t, in both branches and at any depth, until that
+// returns false. It reports whether it never did.
+func EachOp(t *pb.TxnRequest, visit func(*pb.RequestOp) bool) bool {
+	for _, ops := range [...][]*pb.RequestOp{t.GetSuccess(), t.GetFailure()} {
+		for _, op := range ops {
+			if nested := op.GetRequestTxn(); !visit(op) || nested != nil && !EachOp(nested, visit) {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+// Writes reports whether op is a put or a delete, or holds one.
+func Writes(op *pb.RequestOp) bool {
+	if nested := op.GetRequestTxn(); nested != nil {
+		return !ReadOnly(nested)
+	}
+	return op.GetRequestRange() == nil
+}
+
+// ReadOnly reports whether t has no put and no delete.
+func ReadOnly(t *pb.TxnRequest) bool {
+	return !slices.ContainsFunc(t.Success, Writes) && !slices.ContainsFunc(t.Failure, Writes)
 }

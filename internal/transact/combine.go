@@ -202,14 +202,15 @@ func (b *batch) ask(c *caller, current *mvccpb.KeyValue) answer {
 	case a := <-c.answers:
 		return a
 	case <-c.gone:
-	case <-time.After(b.queue.turnFor(c.Request)):
+	case <-time.After(b.queue.pace.allows(c.needs)):
 		b.updater.mu.Lock()
 		defer b.updater.mu.Unlock()
 		select {
 		case a := <-c.answers:
 			return a
 		default:
-			b.queue.lastOvertaken, c.overtaken = time.Now(), true
+			b.queue.pace.overtake()
+			c.overtaken = true
 			c.depart()
 		}
 	}
@@ -238,7 +239,7 @@ func (u *Updater) answer(q *queue, c *caller, current *mvccpb.KeyValue) (inTime 
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	if c.overtaken {
-		c.needs = min(2*time.Since(began), longestTurn)
+		c.needs = needsAfter(began)
 	}
 	c.answers <- a
 	return !c.overtaken

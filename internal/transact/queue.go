@@ -24,18 +24,6 @@ const (
 	contentionLasts                 = time.Second
 )
 
-// A function that keeps the turn for long holds up everyone behind it. So it loses the
-// turn, and goes on as a writer in another process would. Where that has just happened,
-// the next ones get less time, or else a crowd of slow functions would add up.
-const (
-	turnLasts, shortTurnLasts = 250 * time.Millisecond, 20 * time.Millisecond
-	// longestTurn is for a function that has lost the turn, and then lost to another write.
-	longestTurn = 2 * time.Second
-)
-
-// errOvertaken says that a caller has lost its turn, has written nothing, and must queue again.
-var errOvertaken = errors.New("the turn was lost")
-
 // Updater is safe for concurrent use. A key that nobody is updating costs nothing.
 type Updater struct {
 	getter *read.Getter
@@ -57,22 +45,14 @@ type queue struct {
 	waiting []*caller // in order; guarded by Updater.mu
 	// unanswered is since when the calls for this key have found no etcd, or nil.
 	unanswered atomic.Pointer[time.Time]
+	pace       pace
 
 	// The rest belongs to whoever has the turn.
-	last          *read.Entry // what the last turn left, or nil
-	lastScope     conn.Scope  // of the caller who left it
+	last          *state     // what the last turn left, or nil
+	lastScope     conn.Scope // of the caller who left it
 	guessesInARow int
 	lastConflict  time.Time
-	lastOvertaken time.Time
 	lastDeparture time.Time // of a member whose edit had to be taken out of a batch
-}
-
-// turnFor returns how long r's function may run before it loses the turn.
-func (q *queue) turnFor(r *Request) time.Duration {
-	if time.Since(q.lastOvertaken) < contentionLasts {
-		return max(shortTurnLasts, r.needs)
-	}
-	return max(turnLasts, r.needs)
 }
 
 func (q *queue) noteRequest() {

@@ -1,18 +1,18 @@
 package transact
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/read"
+	"github.com/modrev-kv/modrev/internal/parts"
+	"github.com/modrev-kv/modrev/internal/write"
 	"github.com/modrev-kv/modrev/txn"
 )
 
@@ -24,11 +24,15 @@ import (
 // would never meet a compaction. But the function could then see a state that
 // never was, and fail or loop on it before any comparison had said so.
 
-// Transactor runs transactions. It is safe for concurrent use.
+// Transactor runs the transactions of one Store. It is safe for concurrent use.
 type Transactor struct {
-	Getter   *read.Getter
-	Commit   func(context.Context, txn.Request) (txn.Result, error)
+	Parts    *parts.Parts
+	Sharing  write.Options
 	UseLease func(ctx context.Context, ttl time.Duration, put func(clientv3.LeaseID) error) error // leasing.Pool.Use
+	// Nests reports whether etcd counts a nested put against its quota.
+	Nests func() bool
+
+	claims claims
 }
 
 // TransactOptions is store.TransactOptions.
@@ -47,142 +51,104 @@ type TransactResponse struct {
 var errStale = errors.New("a key that was read has changed")
 
 // Transact implements Store.Transact. The revision is 0 if nothing was read or written.
-func (t Transactor) Transact(ctx context.Context, change func(*Tx) error, opts TransactOptions) (TransactResponse, error) {
+func (t *Transactor) Transact(ctx context.Context, change func(*Tx) error, opts TransactOptions) (TransactResponse, error) {
 	for _, g := range opts.Guards {
 		if err := g.Check(nil); errors.Is(err, fault.ErrInvalid) {
 			return TransactResponse{}, err
 		}
 	}
-	known, prefetch := snapshot{}, opts.Prefetch
+	c := call{Transactor: t, change: change, guards: opts.Guards, keys: opts.Prefetch}
+	defer func() { t.claims.release(c.claim) }()
 	for {
-		if known.revision == 0 {
-			known.kvs = map[string]*mvccpb.KeyValue{}
-			if err := known.load(ctx, t.Getter, prefetch...); err != nil {
-				return TransactResponse{}, err
-			}
-		}
-		tx := &Tx{ctx: ctx, getter: t.Getter, placeholder: fault.Placeholder(), snapshot: known, read: map[string]bool{}, edits: map[string]Edit{}}
-		if err := tx.run(change); err != nil && !errors.Is(tx.failure, fault.ErrCompacted) {
-			return TransactResponse{}, err
-		}
-		response, err := TransactResponse{}, tx.failure
-		if err == nil {
-			response, err = t.finish(ctx, tx, opts.Guards)
-		}
-		if errors.Is(err, fault.ErrCompacted) && !errors.Is(err, fault.ErrOutcomeUnknown) {
-			tx.snapshot.revision = 0
+		response, err := c.attempt(ctx)
+		if errors.Is(err, fault.ErrCompacted) && !errors.Is(err, fault.ErrOutcomeUnknown) && c.retriesCompacted {
+			c.known.revision = 0
 		} else if !errors.Is(err, errStale) {
 			return response, err
 		}
-		// The next run will probably want the same keys.
-		known, prefetch = tx.snapshot, slices.AppendSeq(slices.Collect(maps.Keys(tx.read)), maps.Keys(tx.edits))
 	}
 }
 
-// finish commits tx's edits. With errStale, it leaves in tx.snapshot a newer one,
-// or one without a revision.
-func (t Transactor) finish(ctx context.Context, tx *Tx, guards []txn.Guard) (TransactResponse, error) {
-	// A key that was written without being read still has a lease to keep.
-	written := slices.Sorted(maps.Keys(tx.edits))
-	if err := tx.snapshot.load(ctx, t.Getter, written...); err != nil {
+// call is one call to Transact.
+type call struct {
+	*Transactor
+	change func(*Tx) error
+	guards []txn.Guard
+
+	claim *claim        // nil unless it holds one
+	needs time.Duration // for its function, if that has once taken too long
+	known snapshot      // for the next run; without a revision if that must read afresh
+	// The next run will probably want what the last one did.
+	keys  []string
+	spans []span
+
+	retriesCompacted bool // a compaction that it has met is not the function's own error
+}
+
+// attempt runs the function once, and commits what that has written.
+func (c *call) attempt(ctx context.Context) (TransactResponse, error) {
+	c.retriesCompacted = false
+	if c.known.revision == 0 {
+		c.known = newSnapshot()
+		if err := cmp.Or(c.known.loadRanges(ctx, c.Parts.KV, c.spans, c.keys), c.known.load(ctx, c.Parts.Getter, c.keys...)); err != nil {
+			return TransactResponse{}, err
+		}
+	}
+	tx := &Tx{
+		ctx: ctx, parts: c.Parts, placeholder: fault.Placeholder(), snapshot: c.known,
+		read: map[string]bool{}, scanned: map[span]bool{}, inRanges: map[string]int64{}, edits: map[string]Edit{},
+	}
+	err := c.run(tx)
+	defer func() {
+		c.known, c.keys, c.spans = tx.snapshot, slices.Collect(maps.Keys(tx.read)), slices.Collect(maps.Keys(tx.scanned))
+	}()
+	if c.retriesCompacted = err == nil || errors.Is(tx.failure, fault.ErrCompacted); err != nil {
 		return TransactResponse{}, err
 	}
-	for {
-		request, ttls, changes := tx.request(written, guards)
-		if !changes {
-			return t.check(ctx, tx, guards)
+	if len(tx.edits) == 0 {
+		return c.check(ctx, tx)
+	}
+	if touched := (footprint{tx.read, tx.scanned, tx.edits}); c.claim != nil {
+		c.claims.update(c.claim, touched)
+	} else {
+		var waited bool
+		if c.claim, waited, err = c.claims.add(ctx, touched); err != nil {
+			return TransactResponse{}, err
 		}
-		result, err := t.commitWithTTLs(ctx, request, ttls)
-		if failed, ok := errors.AsType[*txn.GuardError](err); ok && !slices.Contains(guards, txn.Guard{Key: failed.Key, ModRevision: failed.Expected}) {
-			if errors.Is(err, fault.ErrOutcomeUnknown) { // the guard is ours, so the caller is not told of it
-				return TransactResponse{}, fault.Unknown(fmt.Errorf("%w: an attempt got no answer, and then %s changed", fault.ErrUnavailable, fault.Key(failed.Key)))
-			}
+		if waited && len(tx.read)+len(tx.scanned) > 0 {
 			tx.snapshot.revision = 0
 			return TransactResponse{}, errStale
 		}
-		if err != nil || result.Succeeded {
-			return TransactResponse{Changed: result.Succeeded, Revision: result.Revision}, err
-		}
-		if tx.advance(written, result) {
-			return TransactResponse{}, errStale
-		}
 	}
+	return c.commit(ctx, tx)
 }
 
-// request returns tx as a request, with the TTL of each write. The caller's
-// guards come first, so that they are the ones to be reported.
-func (tx *Tx) request(written []string, guards []txn.Guard) (r txn.Request, ttls []time.Duration, changes bool) {
-	r = txn.Request{Guards: slices.Clone(guards), GetOnFailure: true}
-	for _, key := range written {
-		edit, stored := tx.edits[key], tx.snapshot.kvs[key]
-		r.Writes, ttls = append(r.Writes, edit.write(key, stored)), append(ttls, edit.TTL)
-		changes = changes || stored != nil || !edit.Delete
+// run calls the function. If that takes long, any claim is given up meanwhile.
+func (c *call) run(tx *Tx) error {
+	if held := c.claim; held != nil {
+		end := c.claims.pace.start(&c.needs, func() { c.claims.release(held) })
+		defer func() {
+			if end() {
+				c.claim = nil
+			}
+		}()
 	}
-	for _, key := range slices.Sorted(maps.Keys(tx.read)) {
-		if _, compared := tx.edits[key]; !compared {
-			r.Guards = append(r.Guards, txn.Guard{Key: key, ModRevision: tx.snapshot.kvs[key].GetModRevision()})
-		}
-	}
-	return r, ttls, changes
-}
-
-// advance moves the snapshot to where a comparison was lost, and reports whether
-// a key that was read has changed. That needs no request: the guards held, and
-// the result has the other keys.
-func (tx *Tx) advance(written []string, lost txn.Result) (stale bool) {
-	tx.snapshot.revision = lost.Revision
-	old := maps.Clone(tx.snapshot.kvs)
-	maps.DeleteFunc(tx.snapshot.kvs, func(key string, _ *mvccpb.KeyValue) bool { return !tx.read[key] })
-	for i, key := range written {
-		tx.snapshot.kvs[key] = lost.Current[i]
-		stale = stale || tx.read[key] && lost.Current[i].GetModRevision() != old[key].GetModRevision()
-	}
-	return stale
+	return tx.run(c.change)
 }
 
 // check checks the guards of a transaction that writes nothing, at its revision.
-func (t Transactor) check(ctx context.Context, tx *Tx, guards []txn.Guard) (TransactResponse, error) {
-	keys := make([]string, len(guards))
-	for i, g := range guards {
+func (c *call) check(ctx context.Context, tx *Tx) (TransactResponse, error) {
+	keys := make([]string, len(c.guards))
+	for i, g := range c.guards {
 		keys[i] = g.Key
 	}
-	if err := tx.snapshot.load(ctx, t.Getter, keys...); err != nil {
+	if err := tx.snapshot.load(ctx, c.Parts.Getter, keys...); err != nil {
 		return TransactResponse{}, err
 	}
-	for _, g := range guards {
+	for _, g := range c.guards {
 		if err := g.Check(tx.snapshot.kvs[g.Key]); err != nil {
 			return TransactResponse{}, err
 		}
 	}
 	return TransactResponse{Revision: tx.snapshot.revision}, nil
-}
-
-// commitWithTTLs gives pooled leases to the writes that have a TTL. etcd does not
-// say which lease it could not find, so then all of them are replaced.
-func (t Transactor) commitWithTTLs(ctx context.Context, r txn.Request, ttls []time.Duration) (txn.Result, error) {
-	const maxReplacements = 2
-	var doubted []clientv3.LeaseID
-	for replaced := 0; ; replaced++ {
-		var used []clientv3.LeaseID
-		for i, ttl := range ttls {
-			if ttl == 0 {
-				continue
-			}
-			err := t.UseLease(ctx, ttl, func(id clientv3.LeaseID) error {
-				if slices.Contains(doubted, id) {
-					return fault.ErrLeaseNotFound
-				}
-				r.Writes[i].LeaseID, used = id, append(used, id)
-				return nil
-			})
-			if err != nil {
-				return txn.Result{}, err
-			}
-		}
-		result, err := t.Commit(ctx, r)
-		if !errors.Is(err, fault.ErrLeaseNotFound) || errors.Is(err, fault.ErrOutcomeUnknown) || len(used) == 0 || replaced == maxReplacements {
-			return result, err
-		}
-		doubted = append(doubted, used...)
-	}
 }

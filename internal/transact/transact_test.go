@@ -1,11 +1,16 @@
 package transact
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"testing"
 	"testing/synctest"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+
+	connection "github.com/modrev-kv/modrev/internal/conn"
+	"github.com/modrev-kv/modrev/internal/parts"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -22,6 +27,8 @@ import (
 type copying struct {
 	exists, readsK bool // "k" does, and the function reads it
 	rivalKey       string
+	nests          bool // an unread key is written blindly
+	beside         int  // with some, it finds "from" in a range that has this many more keys
 }
 
 func TestNoSequenceOfFaultsMisleadsATransaction(t *testing.T) {
@@ -29,12 +36,15 @@ func TestNoSequenceOfFaultsMisleadsATransaction(t *testing.T) {
 	if testing.Short() {
 		faults = 2
 	}
-	for _, sc := range []copying{{true, true, "k"}, {false, true, "from"}, {true, false, "from"}, {false, false, "k"}} {
+	for _, sc := range []copying{
+		{true, true, "k", true, 0}, {false, true, "from", true, 0}, {true, false, "from", true, 0}, {false, false, "k", false, 0},
+		{true, true, "from", true, 1}, {false, false, "from", true, flatKeys + 1},
+	} {
 		for _, receipts := range []string{"", "/receipts/"} {
 			t.Run(fmt.Sprintf("%+v/receipts=%v", sc, receipts != ""), func(t *testing.T) {
 				t.Parallel()
 				synctest.Test(t, func(t *testing.T) {
-					t.Log(model.Explore(faults, func(run *model.Run) bool { return sc.simulate(t, run, receipts) }), "sequences")
+					t.Log(model.Explore(faults-min(sc.beside, faults/4), func(run *model.Run) bool { return sc.simulate(t, run, receipts) }), "sequences")
 				})
 			})
 		}
@@ -48,13 +58,24 @@ func (sc copying) simulate(t *testing.T, run *model.Run, receipts string) bool {
 	_, err := committer.Commit(t.Context(), txn.Request{Writes: []txn.Write{{Key: "from"}, {Key: "k", Delete: !sc.exists}}}, write.Options{})
 	require.NoError(t, err)
 
+	for i := range sc.beside {
+		_, err = run.Apply(&pb.PutRequest{Key: fmt.Append(nil, "from/", i)})
+		require.NoError(t, err)
+	}
+
 	runs, copied := 0, int64(0)
-	transactor := Transactor{Getter: read.NewGetter(conn, nil, false), Commit: func(ctx context.Context, r txn.Request) (txn.Result, error) {
-		return committer.Commit(ctx, r, write.Options{})
-	}}
+	transactor := Transactor{
+		Parts: &parts.Parts{Getter: read.NewGetter(conn, nil, false), KV: pb.NewKVClient(connection.Retrying{ClientConnInterface: conn}), Committer: committer},
+		Nests: func() bool { return sc.nests },
+	}
 	response, err := transactor.Transact(run.Strike(t.Context(), "k", sc.rivalKey), func(tx *Tx) error {
 		runs++
-		from, _ := tx.Get("from")
+		var from *mvccpb.KeyValue
+		if sc.beside == 0 {
+			from, _ = tx.Get("from")
+		} else if kvs, _ := tx.List("from"); len(kvs) > sc.beside {
+			from = kvs[0]
+		}
 		if copied = from.GetModRevision(); sc.readsK {
 			_, _ = tx.Get("k")
 		}

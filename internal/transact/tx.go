@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
+	"strings"
 	"sync"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -13,64 +15,19 @@ import (
 
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/parts"
-	"github.com/modrev-kv/modrev/internal/read"
 )
-
-// snapshot is what is known of one revision.
-type snapshot struct {
-	revision int64                       // 0 until something is read
-	kvs      map[string]*mvccpb.KeyValue // nil for an absent key; never handed out
-}
-
-// load makes keys known, at the newest revision if s has none yet.
-func (s *snapshot) load(ctx context.Context, getter *read.Getter, keys ...string) error {
-	keys = slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(keys))), func(key string) bool {
-		_, known := s.kvs[key]
-		return known
-	})
-	switch {
-	case len(keys) == 0:
-		return nil
-	case slices.Contains(keys, ""):
-		return fault.Invalid("empty key")
-	case len(keys) == 1:
-		return s.loadOne(ctx, getter, keys[0])
-	}
-	kvs, revision, err := getter.Many(ctx, keys, s.revision)
-	if err != nil {
-		return err
-	}
-	s.revision = revision
-	for i, key := range keys {
-		s.kvs[key] = kvs[i]
-	}
-	return nil
-}
-
-func (s *snapshot) loadOne(ctx context.Context, getter *read.Getter, key string) (err error) {
-	var entry read.Entry
-	if s.revision == 0 {
-		entry, err = getter.Get(ctx, key, 0)
-		s.revision = entry.Revision
-	} else {
-		entry, err = getter.GetAgain(ctx, key, s.revision)
-	}
-	if err != nil {
-		return fmt.Errorf("reading %s: %w", fault.Key(key), err)
-	}
-	s.kvs[key] = entry.KV
-	return nil
-}
 
 // Tx is one run of a transaction's function. The calls of a nil Tx fail.
 type Tx struct {
 	ctx         context.Context
-	getter      *read.Getter
+	parts       *parts.Parts
 	placeholder int64 // the revision of the keys that it has written
 
 	mu       sync.Mutex
 	snapshot snapshot
 	read     map[string]bool
+	scanned  map[span]bool
+	inRanges map[string]int64 // the mod revision of each key that those hold
 	edits    map[string]Edit
 	failure  error // the first of its calls', which the function cannot overrule
 	ended    bool
@@ -78,7 +35,7 @@ type Tx struct {
 
 // RequireStore fails the transaction unless it is one of the Store that has these parts.
 func (tx *Tx) RequireStore(store *parts.Parts) error {
-	if tx != nil && tx.getter == store.Getter {
+	if tx != nil && tx.parts == store {
 		return nil
 	}
 	return tx.Fail(fault.Invalid("the Tx is of another Store"))
@@ -91,7 +48,7 @@ func (tx *Tx) Fail(cause error) error { return tx.try(func() error { return caus
 func (tx *Tx) Get(key string) (kv *mvccpb.KeyValue, _ error) {
 	err := tx.try(func() error {
 		tx.read[key] = true
-		if err := tx.snapshot.load(tx.ctx, tx.getter, key); err != nil {
+		if err := tx.snapshot.load(tx.ctx, tx.parts.Getter, key); err != nil {
 			return err
 		}
 		stored := tx.snapshot.kvs[key]
@@ -103,6 +60,53 @@ func (tx *Tx) Get(key string) (kv *mvccpb.KeyValue, _ error) {
 		return nil
 	})
 	return kv, err
+}
+
+// List implements store.Tx.List.
+func (tx *Tx) List(prefix string) ([]*mvccpb.KeyValue, error) {
+	kvs, err := tx.scan(span{prefix, true})
+	for i, kv := range kvs {
+		kvs[i] = proto.CloneOf(kv)
+	}
+	return kvs, err
+}
+
+// Count implements store.Tx.Count.
+func (tx *Tx) Count(prefix string) (int64, error) {
+	kvs, err := tx.scan(span{prefix, false})
+	return int64(len(kvs)), err
+}
+
+// scan returns the keys of r in order, with the transaction's writes laid over them.
+func (tx *Tx) scan(r span) (kvs []*mvccpb.KeyValue, _ error) {
+	err := tx.try(func() error {
+		if _, listed := tx.snapshot.ranges[span{r.prefix, true}]; listed {
+			r.values = true
+		}
+		tx.scanned[r] = true
+		if err := tx.snapshot.loadRanges(tx.ctx, tx.parts.KV, []span{r}, nil); err != nil {
+			return err
+		}
+		byKey := map[string]*mvccpb.KeyValue{}
+		for _, kv := range tx.snapshot.ranges[r] {
+			byKey[string(kv.Key)], tx.inRanges[string(kv.Key)] = kv, kv.ModRevision
+		}
+		if len(tx.inRanges) > MaxRangeKeys {
+			return fmt.Errorf("%w: with those under %s, the transaction's ranges have over %d keys", fault.ErrTooLarge, fault.Key(r.prefix), MaxRangeKeys)
+		}
+		for key, edit := range tx.edits {
+			if strings.HasPrefix(key, r.prefix) {
+				byKey[key] = edit.applied(key, byKey[key], edit.leaseAfter(byKey[key]), tx.placeholder)
+			}
+		}
+		for _, key := range slices.Sorted(maps.Keys(byKey)) {
+			if byKey[key] != nil {
+				kvs = append(kvs, byKey[key])
+			}
+		}
+		return nil
+	})
+	return kvs, err
 }
 
 // Write implements store.Tx.Write.

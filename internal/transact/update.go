@@ -23,7 +23,6 @@ import (
 
 	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/read"
 	"github.com/modrev-kv/modrev/txn"
 )
 
@@ -53,6 +52,12 @@ type Response struct {
 // returns the lease that it used.
 type Write func(ctx context.Context, w txn.Write, ttl time.Duration, guards []txn.Guard, veto func() error) (txn.Result, clientv3.LeaseID, error)
 
+// state is a key at one revision.
+type state struct {
+	KV       *mvccpb.KeyValue // nil if it is absent
+	Revision int64
+}
+
 // turn is one use of a key's turn.
 type turn struct {
 	*Updater
@@ -60,8 +65,8 @@ type turn struct {
 	request *Request
 	// The turn of a batch does not expire, since that times each member by itself.
 	expires, lost bool
-	current       read.Entry // never handed out
-	guessed       bool       // current predates the call
+	current       state // never handed out
+	guessed       bool  // current predates the call
 }
 
 // run leaves in current the key as the update left it.
@@ -105,25 +110,22 @@ func (t *turn) run(ctx context.Context) (changed bool, _ error) {
 // change calls the user's function. If that takes long, the turn passes on meanwhile.
 func (t *turn) change(current *mvccpb.KeyValue) (*Edit, error) {
 	if t.expires && !t.lost {
-		q, began := t.queue, time.Now()
-		expiry := time.AfterFunc(q.turnFor(t.request), func() {
-			q.lastOvertaken = time.Now()
-			t.pass(q)
-		})
+		q := t.queue
+		end := q.pace.start(&t.request.needs, func() { t.pass(q) })
 		defer func() {
-			if t.lost = !expiry.Stop(); t.lost {
-				t.queue, t.request.needs = &queue{}, min(2*time.Since(began), longestTurn)
+			if t.lost = end(); t.lost {
+				t.queue = &queue{}
 			}
 		}()
 	}
 	return t.request.Change(current)
 }
 
-func (t *turn) read(ctx context.Context) (err error) {
+func (t *turn) read(ctx context.Context) error {
 	t.queue.noteRequest()
-	t.current, err = t.getter.Get(ctx, t.request.Key, 0)
+	entry, err := t.getter.Get(ctx, t.request.Key, 0)
 	t.queue.noteReply(err)
-	t.guessed = false
+	t.current, t.guessed = state{entry.KV, entry.Header.GetRevision()}, false
 	return err
 }
 
@@ -141,9 +143,9 @@ func (t *turn) write(ctx context.Context, edit *Edit) (succeeded bool, _ error) 
 	}
 	t.guessed = false
 	if result.Succeeded {
-		t.current = read.Entry{KV: edit.applied(key, old, lease, result.Revision), Revision: result.Revision}
+		t.current = state{KV: edit.applied(key, old, lease, result.Revision), Revision: result.Revision}
 	} else {
-		t.current = read.Entry{KV: result.Current[0], Revision: result.Revision}
+		t.current = state{KV: result.Current[0], Revision: result.Revision}
 		t.queue.lastConflict = time.Now()
 	}
 	return result.Succeeded, nil

@@ -2,7 +2,6 @@ package watch
 
 import (
 	"errors"
-	"fmt"
 	"math"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -10,6 +9,9 @@ import (
 
 	"github.com/modrev-kv/modrev/internal/fault"
 )
+
+// unknownFloor is that of a feed which starts wherever the member is, until that has said where.
+const unknownFloor = math.MaxInt64
 
 // feed is one watch at the server. The Hub's lock guards it.
 //
@@ -41,14 +43,14 @@ func (f *feed) createRequest() *pb.WatchRequest {
 		WatchId: f.id, Key: []byte(f.Key), RangeEnd: []byte(f.End), PrevKv: f.PrevKV,
 		Fragment: f.stream.key.stage == behindInPieces,
 		// Behind a proxy, etcd's periodic marks are the only ones.
-		ProgressNotify: f.stream.key.marks,
+		ProgressNotify: f.stream.key.kind != Wait,
 	}
 	if f.stream.peer.Proxy {
 		var end string
 		if end, f.wider = f.privateEnd(); f.exact {
 			end, f.wider = f.exclusiveEnd(), false // which is at least not how etcd's client spells it
 		}
-		create.RangeEnd, f.fromNow = []byte(end), false
+		create.RangeEnd, f.fromNow = []byte(end), f.floor == unknownFloor && f.fromNow
 	}
 	if !f.fromNow {
 		create.StartRevision = min(f.floor, math.MaxInt64-1) + 1
@@ -58,13 +60,16 @@ func (f *feed) createRequest() *pb.WatchRequest {
 
 func (f *feed) add(s *subscriber) {
 	s.feed, f.subscribers[s] = f, struct{}{}
+	if s.FromNow && f.created {
+		s.cursor, s.taken = max(s.cursor, f.floor), max(s.cursor, f.floor)
+	}
 	// etcd checks permission only when it creates a watch, which for this one was earlier.
 	if f.id != 0 && !s.permitted {
 		s.requireVerifying()
 	}
 	s.permitted = s.permitted || f.id != 0
 	f.stream.progress.reached = min(f.stream.progress.reached, s.cursor)
-	if f.created && s.cursor > s.epoch.Newest() {
+	if f.created && s.cursor > s.epoch.Newest() && s.Kind != Client {
 		s.requireVerifying()
 	}
 }
@@ -94,7 +99,7 @@ func (f *feed) replace(exact bool) {
 		return
 	}
 	replacement := f.stream.newFeed(f.Range, f.floor)
-	replacement.exact = exact
+	replacement.exact, replacement.fromNow = exact, f.fromNow && f.floor == unknownFloor
 	for s := range f.subscribers {
 		f.move(s, replacement)
 	}
@@ -112,6 +117,19 @@ func (f *feed) onRefused(err error) {
 func (f *feed) onCreated(header *pb.ResponseHeader) {
 	revision := header.GetRevision()
 	f.created, f.barrier.revision = true, revision
+	for s := range f.subscribers {
+		if s.FromNow && f.floor == unknownFloor {
+			s.FromNow, s.cursor, s.taken = false, revision, revision
+		}
+		if s.Created != nil && !s.permitted {
+			s.confirmation = header
+			signal(s.wake)
+		}
+		s.permitted = true
+	}
+	if f.fromNow && f.floor == unknownFloor {
+		f.floor = revision
+	}
 	f.demoteStale(revision)
 	if len(f.subscribers) == 0 {
 		return
@@ -121,9 +139,8 @@ func (f *feed) onCreated(header *pb.ResponseHeader) {
 		return
 	}
 	for s := range f.subscribers {
-		s.permitted = true
 		// This member may only be lagging, and a proxy may make the header up.
-		if s.cursor > min(revision, s.epoch.Newest()) {
+		if s.cursor > min(revision, s.epoch.Newest()) && s.Kind != Client {
 			s.requireVerifying()
 		}
 	}
@@ -221,7 +238,7 @@ func (f *feed) onCompacted(oldest int64) {
 		if s.cursor+1 >= oldest {
 			s.detach(fault.Unavailable("a shared watch fell behind a compaction"))
 		} else {
-			s.detach(fmt.Errorf("%w: the watch is at revision %d, and history starts at %d", fault.ErrCompacted, s.cursor, oldest))
+			s.detach(Compacted{s.cursor, oldest})
 		}
 	}
 }

@@ -11,8 +11,12 @@
 package watch
 
 import (
+	"cmp"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
@@ -29,6 +33,11 @@ const (
 	maxPrivateStreams = 16
 	// lanes is how many streams of one kind take turns at getting the new watches.
 	lanes = 4
+	// maxQueuedBytes bounds all queues together.
+	maxQueuedBytes = 128 << 20
+	// maxSharedRange is far below what any etcd takes. A request for a larger range could be
+	// refused as too large, which ends its stream, so it gets a stream of its own.
+	maxSharedRange = 64 << 10
 )
 
 // Hub is safe for concurrent use. It runs goroutines only while it has watches.
@@ -40,16 +49,17 @@ type Hub struct {
 
 	queuedBytes atomic.Int64 // of all queues; what several share counts once
 
-	mu      sync.Mutex            // guards all streams, feeds and subscribers
-	streams map[streamKey]*stream // those that take new feeds
-	lane    [stages]uint8         // that gets the new watches which want marks
+	mu          sync.Mutex // guards all streams, feeds and subscribers
+	subscribers map[*subscriber]struct{}
+	streams     map[streamKey]*stream     // those that take new feeds
+	lane        [Client + 1][stages]uint8 // that gets the new watches of each kind
 }
 
 // NewHub returns a Hub on cc, which has that history.
 func NewHub(cc grpc.ClientConnInterface, history *conn.History, metrics *telemetry.Metrics) *Hub {
 	return &Hub{
 		watches: pb.NewWatchClient(cc), kv: pb.NewKVClient(conn.Retrying{ClientConnInterface: cc}),
-		history: history, metrics: metrics, streams: map[streamKey]*stream{},
+		history: history, metrics: metrics, streams: map[streamKey]*stream{}, subscribers: map[*subscriber]struct{}{},
 	}
 }
 
@@ -74,9 +84,7 @@ const (
 type streamKey struct {
 	epoch *conn.Epoch
 	scope conn.Scope
-	// Waits come and go, and each may lag at first. They need no progress marks,
-	// so they are kept from the watches that do.
-	marks bool
+	kind  Kind
 	stage stage
 	// Each new watch may lag for a moment, so a steady flow of them would silence
 	// a stream for good. It is then turned to the next lane.
@@ -89,18 +97,18 @@ type streamKey struct {
 // attach gives s, which has no feed, one that starts at or before its cursor.
 // The caller holds mu.
 func (h *Hub) attach(s *subscriber) {
-	key := streamKey{epoch: s.epoch, scope: conn.ScopeOf(s.scope), marks: s.Marks, stage: s.stage}
-	if s.stage == behindInPieces && h.privateStreams() < maxPrivateStreams {
+	key := streamKey{epoch: s.epoch, scope: s.scopeKey, kind: s.Kind, stage: s.stage}
+	if s.stage == behindInPieces && h.privateStreams() < maxPrivateStreams || len(s.Key)+len(s.End) > maxSharedRange {
 		key.owner = s
 	}
-	if s.Marks {
+	if s.Kind != Wait {
 		for key.lane = range lanes {
 			if f := h.streams[key].joinable(s); f != nil {
 				f.add(s)
 				return
 			}
 		}
-		key.lane = h.lane[s.stage]
+		key.lane = h.lane[s.Kind][s.stage]
 	}
 	st := h.streams[key]
 	if st == nil {
@@ -119,13 +127,34 @@ func (h *Hub) privateStreams() (n int) {
 	return n
 }
 
-// RequestProgress asks etcd, now, to tell the watches that want marks that they
-// have reached revision.
-func (h *Hub) RequestProgress(revision int64) {
+// enforceBudget empties queues if together they hold too much, beginning with those that
+// were read longest ago. It makes room to spare, so that it seldom has to. The caller holds mu.
+func (h *Hub) enforceBudget() {
+	if h.queuedBytes.Load() <= maxQueuedBytes {
+		return
+	}
+	now := time.Now()
+	lastRead := func(s *subscriber) time.Time { return cmp.Or(s.busySince, now) }
+	for _, s := range slices.SortedFunc(maps.Keys(h.subscribers), func(a, b *subscriber) int { return lastRead(a).Compare(lastRead(b)) }) {
+		// One that is waiting is about to take its first change, which may be larger than the budget.
+		if h.queuedBytes.Load() <= maxQueuedBytes*3/4 || s.busySince.IsZero() {
+			return
+		}
+		if s.bytes > 0 {
+			s.detach(s.failure)
+			s.trim(0)
+		}
+	}
+}
+
+// RequestProgress asks etcd, now, to tell the watches of one kind that they have reached
+// revision. Those of a Client are told even if they know, since they want the newest.
+func (h *Hub) RequestProgress(kind Kind, revision int64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for key, st := range h.streams {
-		if key.marks && st.progress.want(revision) {
+		if key.kind == kind && (kind == Client || st.progress.isNews(revision, key.epoch.Newest())) {
+			st.progress.want(revision)
 			st.wakeSender()
 		}
 	}

@@ -71,7 +71,7 @@ func (s *script) reply(r *pb.WatchResponse) {
 func (s *script) watch(t *testing.T, key string, after int64) <-chan int64 {
 	revisions := make(chan int64)
 	go func() {
-		_ = s.hub.Run(t.Context(), Watch{Range: Range{Key: key}, After: after, Marks: true, Permitted: true}, func(revision int64, _ []*mvccpb.Event) bool {
+		_ = s.hub.Run(t.Context(), Watch{Range: Range{Key: key}, After: after, Kind: Marked, Permitted: true}, func(revision int64, _ []*mvccpb.Event) bool {
 			select {
 			case revisions <- revision:
 			case <-t.Context().Done():
@@ -178,7 +178,7 @@ func TestIgnoredProgressRequestIsRepeatedEverLessOften(t *testing.T) {
 		s := newScript(1)
 		s.watch(t, "k", 1)
 		s.confirm(1)
-		s.hub.RequestProgress(2)
+		s.hub.RequestProgress(Marked, 2)
 		synctest.Wait()
 		assert.Len(t, s.requests, 1)
 		time.Sleep(100 * time.Millisecond)

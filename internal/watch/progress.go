@@ -67,18 +67,21 @@ func (p *progress) starved(now time.Time) bool {
 	return !p.openSince.IsZero() && p.lagged.Sub(p.openSince) > catchUpInterval && now.Sub(p.lagged) < catchUpInterval
 }
 
-// want asks for a mark of at least revision, and reports whether that is news.
-func (p *progress) want(revision int64) bool {
-	if revision <= p.reached || revision <= p.wanted && p.pause < time.Second {
-		return false
-	}
+// isNews reports whether a mark of revision has neither come nor is being asked for. A wish
+// for one beyond newest, which may never come, does not stand for the earlier ones.
+func (p *progress) isNews(revision, newest int64) bool {
+	asking := p.pause < time.Second && (revision == p.wanted || revision < p.wanted && p.wanted <= newest)
+	return revision > p.reached && !asking
+}
+
+// want asks for a mark of at least revision.
+func (p *progress) want(revision int64) {
 	p.wanted, p.wantedMore = revision, true
 	if !p.openSince.IsZero() {
 		p.hurry(firstProgressPause, time.Now()) // the answer may do
 	} else {
 		p.hurry(0, time.Now())
 	}
-	return true
 }
 
 // covers reports whether the answer at hand, of the given revision, was made

@@ -68,7 +68,7 @@ func (st *stream) joinable(s *subscriber) *feed {
 	}
 	for _, f := range st.byRange[s.Range] {
 		// Joining one that is further behind would mean waiting for it.
-		if s.cursor == f.floor || s.cursor > f.floor && st.key.stage == current {
+		if s.cursor == f.floor || (s.cursor > f.floor || s.FromNow && f.created) && st.key.stage == current {
 			return f
 		}
 	}
@@ -80,8 +80,13 @@ func (st *stream) feedFor(s *subscriber) *feed {
 	if f := st.joinable(s); f != nil {
 		return f
 	}
+	if s.FromNow {
+		f := st.newFeed(s.Range, unknownFloor)
+		f.fromNow = true
+		return f
+	}
 	f := st.newFeed(s.Range, s.cursor)
-	f.fromNow = st.key.marks && st.key.stage == current && s.cursor >= s.epoch.Newest()
+	f.fromNow = s.Kind != Wait && st.key.stage == current && s.cursor >= s.epoch.Newest()
 	return f
 }
 
@@ -144,7 +149,7 @@ func (st *stream) takeRequests(now time.Time) (requests []*pb.WatchRequest, next
 	if st.peer.Proxy {
 		return requests, firstConfirmTimeout / 4
 	}
-	if lane := &st.hub.lane[st.key.stage]; st.key.marks && *lane == st.key.lane && st.progress.starved(now) {
+	if lane := &st.hub.lane[st.key.kind][st.key.stage]; st.key.kind != Wait && *lane == st.key.lane && st.progress.starved(now) {
 		*lane = (*lane + 1) % lanes
 	}
 	if st.progress.due(now) {
@@ -181,7 +186,7 @@ func (st *stream) handle(reply *pb.WatchResponse) {
 	case len(reply.Events) > 0:
 		f.onEvents(reply)
 	default:
-		f.onProgress([]*change{{revision: reply.Header.GetRevision()}}, reply.Header)
+		f.onProgress([]*change{{revision: reply.Header.GetRevision(), periodic: true}}, reply.Header)
 	}
 }
 
@@ -189,7 +194,7 @@ func cancellation(reply *pb.WatchResponse) error {
 	if reply.CancelReason == "" {
 		return fault.Unavailable("the server cancelled the watch")
 	}
-	return fault.WatchRefusal(reply.CancelReason)
+	return Refusal{reply.CancelReason}
 }
 
 func (st *stream) onCreated(reply *pb.WatchResponse) {
@@ -209,7 +214,7 @@ func (st *stream) onCreated(reply *pb.WatchResponse) {
 		return
 	}
 	st.byID[f.id] = f
-	if f.floor < reply.Header.GetRevision() && (st.key.marks || st.key.stage != current) {
+	if f.floor < reply.Header.GetRevision() && (st.key.kind != Wait || st.key.stage != current) {
 		// Only a mark shows that a quiet watch has caught up.
 		st.progress.lags(f.floor, time.Now())
 	}

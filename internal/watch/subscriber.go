@@ -5,21 +5,15 @@ import (
 	"fmt"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+
 	"github.com/modrev-kv/modrev/internal/conn"
 )
 
-// limits bound a queue, in bytes. A queue is cut back to unread once its
-// consumer has stopped reading, and takes no more while it holds over busy.
-type limits struct{ unread, busy int64 }
-
-var (
-	usualLimits = limits{unread: 2 << 20, busy: 8 << 20}
-	// tightLimits apply while all queues together hold over maxQueuedBytes.
-	tightLimits = limits{unread: 0, busy: 256 << 10}
-)
-
 const (
-	maxQueuedBytes = 128 << 20
+	// A queue takes no more while it holds over busyBytes, and is cut back to unreadBytes
+	// once its consumer has stopped reading.
+	unreadBytes, busyBytes = 2 << 20, 8 << 20
 	// A consumer that has spent its grace on one item has stopped reading. The
 	// grace doubles whenever that is acted on, since each resumption makes etcd
 	// read the backlog again.
@@ -32,10 +26,11 @@ const (
 // taken and up to cursor. A feed, if there is one, brings those after cursor.
 type subscriber struct {
 	Watch
-	hub   *Hub
-	epoch *conn.Epoch
-	scope context.Context // has the caller's metadata, and never ends
-	wake  chan struct{}
+	hub      *Hub
+	epoch    *conn.Epoch
+	scope    context.Context // has the caller's metadata, and never ends
+	wake     chan struct{}
+	scopeKey conn.Scope
 
 	// The Hub's lock guards the rest.
 	taken, cursor  int64
@@ -43,10 +38,11 @@ type subscriber struct {
 	bytes          int64 // in queue
 	feed           *feed
 	stage          stage
-	caughtUp       bool  // it came to this feed from one that showed it to be current
-	failure        error // why it has no feed; nil if its queue filled, and at first
-	unverified     bool  // the cluster may not have reached cursor, or the user may not read the range
-	permitted      bool  // etcd has checked the user's permission since the watch began, or is about to
+	caughtUp       bool               // it came to this feed from one that showed it to be current
+	failure        error              // why it has no feed; nil if its queue filled, and at first
+	unverified     bool               // the cluster may not have reached cursor, or the user may not read the range
+	permitted      bool               // etcd has checked the user's permission since the watch began, or is about to
+	confirmation   *pb.ResponseHeader // of its feed, for Created
 	confirmTimeout time.Duration
 
 	busySince time.Time // when the consumer took the item that it has; zero while it waits
@@ -56,9 +52,42 @@ type subscriber struct {
 
 // step is what the consumer should do next. With no field set, it waits.
 type step struct {
-	verify  int64 // check that the cluster has reached this revision
+	verify  bool // that the user may read the range, and that the cluster has reached cursor
+	cursor  int64
+	created *pb.ResponseHeader
 	change  *change
+	later   []*change // to be delivered with it
 	failure error
+}
+
+func (h *Hub) subscribe(ctx context.Context, w Watch) *subscriber {
+	s := &subscriber{
+		Watch: w, hub: h, epoch: h.history.Epoch(), scope: conn.InScopeOf(ctx, context.Background()), scopeKey: conn.ScopeOf(ctx),
+		wake: make(chan struct{}, 1), cursor: w.After, permitted: w.Permitted, grace: firstGrace, confirmTimeout: firstConfirmTimeout,
+	}
+	if w.FromNow {
+		s.cursor = s.epoch.Newest()
+	}
+	s.taken = s.cursor
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.subscribers[s] = struct{}{}
+	return s
+}
+
+// startAt makes a watch that is from now start after header's revision, unless it has
+// started. It returns a header with the revision at which the watch is.
+func (s *subscriber) startAt(header *pb.ResponseHeader) *pb.ResponseHeader {
+	s.hub.mu.Lock()
+	defer s.hub.mu.Unlock()
+	if s.FromNow {
+		for len(s.queue) > 0 && s.queue[0].revision <= header.Revision {
+			s.pop().release(s.hub)
+		}
+		header.Revision = max(header.Revision, s.taken)
+		s.FromNow, s.taken, s.cursor = false, header.Revision, max(s.cursor, header.Revision)
+	}
+	return header
 }
 
 func (s *subscriber) take() step {
@@ -68,15 +97,24 @@ func (s *subscriber) take() step {
 	switch {
 	case s.unverified:
 		s.unverified = false
-		return step{verify: s.cursor}
+		return step{verify: true, cursor: s.cursor}
+	case s.confirmation != nil:
+		defer func() { s.confirmation = nil }()
+		return step{created: s.confirmation}
 	case len(s.queue) > 0:
-		return step{change: s.pop()}
+		next := step{change: s.pop()}
+		for s.Kind == Client && len(next.change.events) > 0 && len(s.queue) > 0 && len(s.queue[0].events) > 0 {
+			next.later = append(next.later, s.pop())
+		}
+		return next
 	case s.failure != nil:
 		failure := s.failure
 		s.failure = nil
 		return step{failure: failure}
 	case s.feed == nil:
-		if newest := s.epoch.Newest(); s.stage == current && (newest == 0 || newest-s.cursor > nearRevisions) {
+		if newest := s.epoch.Newest(); s.FromNow {
+			s.stage = current
+		} else if s.stage == current && (newest == 0 || newest-s.cursor > nearRevisions) {
 			s.stage = behind
 		}
 		s.caughtUp = false
@@ -120,6 +158,7 @@ func (s *subscriber) leave() {
 	defer s.hub.mu.Unlock()
 	s.detach(nil)
 	s.trim(-1)
+	delete(s.hub.subscribers, s)
 	if s.recheck != nil {
 		s.recheck.Stop()
 	}
@@ -127,21 +166,24 @@ func (s *subscriber) leave() {
 
 // The caller of each of the following holds the Hub's lock.
 
-// offer queues what s has not seen of changes, which came in one message.
+// offer queues what s has not seen of changes, which came in one message. It takes all of
+// that, since etcd has paid for it.
 func (s *subscriber) offer(changes []*change) {
-	if changes[len(changes)-1].revision <= s.cursor {
+	last := changes[len(changes)-1]
+	if len(last.events) == 0 && last.revision >= s.cursor {
+		if s.wantsMark(last) {
+			s.push(last)
+		}
+		s.cursor = last.revision
+	}
+	if last.revision <= s.cursor {
 		return
 	}
-	if s.bytes > s.limits().busy && s.feed.stream.key.owner != s {
+	if s.bytes > busyBytes && s.feed.stream.key.owner != s {
 		s.detach(nil)
 		return
 	}
 	for _, c := range changes {
-		// A whole message is taken, since etcd has paid for it, unless memory is tight.
-		if s.limits() == tightLimits && s.bytes > tightLimits.busy && s.feed.stream.key.owner != s {
-			s.detach(nil)
-			break
-		}
 		if c.revision > s.cursor {
 			s.push(c)
 		}
@@ -149,11 +191,15 @@ func (s *subscriber) offer(changes []*change) {
 	s.enforceLimits()
 }
 
+func (s *subscriber) wantsMark(mark *change) bool {
+	if s.WantsMark != nil {
+		return s.WantsMark(mark.revision, mark.periodic)
+	}
+	return s.Kind != Wait && mark.revision > s.cursor
+}
+
 func (s *subscriber) push(c *change) {
 	s.cursor = c.revision
-	if len(c.events) == 0 && !s.Marks {
-		return
-	}
 	if last := len(s.queue) - 1; last >= 0 && len(c.events) == 0 && len(s.queue[last].events) == 0 {
 		s.queue[last].release(s.hub) // the newer mark says more
 		s.queue = s.queue[:last]
@@ -164,21 +210,13 @@ func (s *subscriber) push(c *change) {
 	signal(s.wake)
 }
 
-func (s *subscriber) limits() limits {
-	if s.hub.queuedBytes.Load() > maxQueuedBytes {
-		return tightLimits
-	}
-	return usualLimits
-}
-
 // enforceLimits cuts back a long queue whose consumer has stopped reading.
 func (s *subscriber) enforceLimits() {
-	limit := s.limits().unread
 	switch {
-	case s.bytes <= limit:
+	case s.bytes <= unreadBytes:
 	case !s.busySince.IsZero() && time.Since(s.busySince) >= s.grace:
 		s.detach(s.failure)
-		s.trim(limit)
+		s.trim(unreadBytes)
 		s.grace = min(2*s.grace, longestGrace)
 	case s.recheck == nil:
 		s.recheck = time.AfterFunc(firstGrace/2, func() {

@@ -30,14 +30,37 @@ type Range struct {
 	PrevKV   bool
 }
 
+// Kind says what a watch is for. Each kind has streams of its own, since a progress request
+// is for a whole stream, and is ignored while any watch on that lags.
+type Kind uint8
+
+// The kinds.
+const (
+	Wait   Kind = iota // comes and goes, and needs no progress marks
+	Marked             // is a Store's Watch
+	Mirror             // asks for a mark for each consistent read
+	// Client behaves as a watch in etcd does. It may start in the future, takes PrevKV as
+	// it comes, and gets all that is queued at once.
+	Client
+)
+
 // Watch is what a consumer asks for.
 type Watch struct {
 	Range
-	After int64 // the revision after which it starts
-	Marks bool  // it wants progress marks
+	Kind    Kind
+	After   int64 // the revision after which it starts
+	FromNow bool  // it starts at the member's revision instead
 	// Permitted says that the caller has just read the range, and so may.
 	Permitted bool
-	// BeforeResuming, if not nil, is called after the watch's stream has broken, and can end it.
+
+	// The rest may be nil.
+
+	// Created is called once etcd has accepted the watch.
+	Created func(*pb.ResponseHeader)
+	// WantsMark is asked about each progress mark, under the Hub's lock. A periodic one is
+	// etcd's own idea. If it is nil, the Kind decides.
+	WantsMark func(revision int64, periodic bool) bool
+	// BeforeResuming is called after the watch's stream has broken, and can end it.
 	BeforeResuming func() error
 }
 
@@ -45,39 +68,62 @@ type Watch struct {
 // says whether to go on. The events are its own.
 type Deliver func(revision int64, events []*mvccpb.Event) bool
 
+// Compacted is the error of a watch that needs revisions from before Oldest.
+type Compacted struct{ Cursor, Oldest int64 }
+
+func (c Compacted) Error() string {
+	return fmt.Sprintf("%v: the watch is at revision %d, and history starts at %d", fault.ErrCompacted, c.Cursor, c.Oldest)
+}
+
+// Unwrap returns ErrCompacted.
+func (Compacted) Unwrap() error { return fault.ErrCompacted }
+
+// Refusal is the error of a watch that etcd has refused or ended, with etcd's own words.
+type Refusal struct{ Reason string }
+
+func (r Refusal) Error() string { return r.Unwrap().Error() }
+
+// Unwrap returns the reason, classified.
+func (r Refusal) Unwrap() error { return fault.WatchRefusal(r.Reason) }
+
 // Revision reads the cluster's revision linearizably. It needs the same permission as a
 // watch of r does.
 func (h *Hub) Revision(ctx context.Context, r Range) (int64, error) {
-	// etcd checks the permission for both branches of a transaction, and runs only one.
-	reply, err := h.kv.Txn(ctx, &pb.TxnRequest{Failure: []*pb.RequestOp{rpc.RangeOp(&pb.RangeRequest{Key: []byte(r.Key), RangeEnd: []byte(r.End)})}})
-	return reply.GetHeader().GetRevision(), err
+	header, err := h.check(ctx, r, false)
+	return header.GetRevision(), err
+}
+
+// check asks a member for its revision, and whether the user may read r. etcd checks the
+// permission for both branches of a transaction, and runs only one.
+func (h *Hub) check(ctx context.Context, r Range, serializable bool) (*pb.ResponseHeader, error) {
+	read := rpc.RangeOp(&pb.RangeRequest{Key: []byte(r.Key), RangeEnd: []byte(r.End), Serializable: serializable})
+	reply, err := h.kv.Txn(ctx, &pb.TxnRequest{Failure: []*pb.RequestOp{read}})
+	return reply.GetHeader(), err
 }
 
 // Run delivers every change that w selects, across reconnects. It returns nil
 // if deliver asked to stop, and otherwise says why it ended.
 func (h *Hub) Run(ctx context.Context, w Watch, deliver Deliver) error {
-	s := &subscriber{
-		Watch: w, hub: h, epoch: h.history.Epoch(), wake: make(chan struct{}, 1),
-		cursor: w.After, taken: w.After, grace: firstGrace, confirmTimeout: firstConfirmTimeout,
-	}
-	s.scope, s.permitted = conn.InScopeOf(ctx, context.Background()), w.Permitted
+	s := h.subscribe(ctx, w)
 	defer s.leave()
 	// A select on these two would make all watches take their locks for each event.
 	wake := func() { signal(s.wake) }
 	defer context.AfterFunc(ctx, wake)()
 	defer s.epoch.AfterEnd(wake)()
-	c := consumer{subscriber: s}
+	c := consumer{subscriber: s, created: w.Created}
 	for {
 		if err := s.ended(ctx); err != nil {
 			return err
 		}
 		var err error
 		switch next := s.take(); {
-		case next.verify != 0:
-			err = c.checkReached(ctx, next.verify)
+		case next.verify:
+			err = c.verify(ctx, next.cursor)
+		case next.created != nil:
+			c.confirm(next.created)
 		case next.change != nil:
-			events := next.change.claim(h)
-			if err = c.setPrevKVs(ctx, events); err == nil && !deliver(next.change.revision, events) {
+			var more bool
+			if more, err = c.deliver(ctx, next, deliver); err == nil && !more {
 				return nil
 			}
 		case next.failure != nil:
@@ -95,12 +141,31 @@ func (h *Hub) Run(ctx context.Context, w Watch, deliver Deliver) error {
 type consumer struct {
 	*subscriber
 	backoff conn.Backoff
-	failed  time.Time // when its feed last did
+	failed  time.Time                // when its feed last did
+	created func(*pb.ResponseHeader) // nil once it has been called
+}
+
+func (c *consumer) confirm(header *pb.ResponseHeader) {
+	if c.created != nil {
+		c.created(header)
+		c.created = nil
+	}
+}
+
+func (c *consumer) deliver(ctx context.Context, next step, deliver Deliver) (more bool, _ error) {
+	revision, events := next.change.revision, next.change.claim(c.hub)
+	for _, later := range next.later {
+		revision, events = later.revision, append(events, later.claim(c.hub)...)
+	}
+	if err := c.setPrevKVs(ctx, events); err != nil {
+		return false, err
+	}
+	return deliver(revision, events), nil
 }
 
 // recover prepares to attach again after the feed failed, or returns why not.
 func (c *consumer) recover(ctx context.Context, failure error) error {
-	if errors.Is(failure, fault.ErrTooLarge) {
+	if _, limit := fault.Classify(ctx, failure).OversizedMessage(); limit >= maxCatchUpBytes { // and so ours
 		return c.makeRoom(ctx, failure)
 	}
 	if !fault.IsTransient(failure) {
@@ -158,19 +223,23 @@ func (c *consumer) read(ctx context.Context, request *pb.RangeRequest) (reply *p
 	return reply, err
 }
 
-// checkReached refuses a user who may not read the range, and a cluster that has not
-// reached revision, on which etcd would wait in silence and then deliver changes from another history.
-func (c *consumer) checkReached(ctx context.Context, revision int64) error {
-	var now int64
+// verify refuses a user who may not read the range, and a cluster that has not reached
+// cursor, on which etcd would wait in silence and then deliver changes from another history.
+func (c *consumer) verify(ctx context.Context, cursor int64) error {
+	var header *pb.ResponseHeader
 	err := conn.Unbounded.Do(ctx, func() (err error) {
-		now, err = c.hub.Revision(ctx, c.Range)
+		header, err = c.hub.check(ctx, c.Range, c.Kind == Client)
 		return err
 	})
-	if err == nil && now < revision {
+	switch now := header.GetRevision(); {
+	case err != nil:
+		return err
+	case now < cursor && c.Kind != Client:
 		return fmt.Errorf("%w: the watch is at revision %d and the cluster at %d; was it restored from a backup?",
-			fault.ErrFutureRevision, revision, now)
+			fault.ErrFutureRevision, cursor, now)
 	}
-	return err
+	c.confirm(c.startAt(header))
+	return nil
 }
 
 // setPrevKVs makes PrevKv present exactly when it was asked for. etcd drops it
@@ -180,7 +249,7 @@ func (c *consumer) setPrevKVs(ctx context.Context, events []*mvccpb.Event) error
 		created := event.Type == mvccpb.Event_PUT && event.Kv.CreateRevision == event.Kv.ModRevision
 		if !c.PrevKV || created {
 			event.PrevKv = nil
-		} else if event.PrevKv == nil {
+		} else if event.PrevKv == nil && c.Kind != Client {
 			reply, err := c.read(ctx, &pb.RangeRequest{Key: event.Kv.Key, Revision: event.Kv.ModRevision - 1})
 			if err != nil {
 				return fmt.Errorf("reading the previous value of %s: %w", fault.Key(string(event.Kv.Key)), err)

@@ -87,6 +87,7 @@ func (st *stream) receive(wire pb.Watch_WatchClient) error {
 		st.hub.mu.Lock()
 		if st.key.epoch.Err() == nil {
 			st.handle(reply)
+			st.hub.enforceBudget()
 		}
 		st.hub.mu.Unlock()
 		st.awaitRoom()
@@ -97,7 +98,7 @@ func (st *stream) receive(wire pb.Watch_WatchClient) error {
 func (st *stream) awaitRoom() {
 	for s := st.key.owner; s != nil && st.ctx.Err() == nil; {
 		st.hub.mu.Lock()
-		full := s.bytes > usualLimits.unread
+		full := s.bytes > unreadBytes
 		st.hub.mu.Unlock()
 		if !full {
 			return

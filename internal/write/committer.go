@@ -1,5 +1,9 @@
-// Package write commits requests, alone or several to a transaction, and tells the
+// Package write commits transactions, alone or several to a request, and tells the
 // truth about their outcome.
+//
+// A write goes down through four files. This one sends it again as outcome.go says.
+// share.go puts an attempt into a batch. receipt.go sends a batch or a lone attempt, and
+// finds out what became of one whose reply is lost; rebuild.go then works out that reply.
 package write
 
 import (
@@ -9,18 +13,18 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/leasing"
 	"github.com/modrev-kv/modrev/internal/telemetry"
-	"github.com/modrev-kv/modrev/txn"
 )
 
-// Committer commits requests. It is safe for concurrent use.
+// Committer is safe for concurrent use.
 type Committer struct {
-	kv      pb.KVClient
+	kv      pb.KVClient // makes one attempt
 	metrics *telemetry.Metrics
 	slots   *slotPool // nil without receipts
-	// Deletes queue apart from puts, so that a full database does not fail them.
+	// Deletes without a receipt queue apart, so that a full database does not fail them.
 	puts, deletes *sharer
 }
 
@@ -28,12 +32,15 @@ type Committer struct {
 // receipts under receiptPrefix, unless that is empty.
 func NewCommitter(cc grpc.ClientConnInterface, leases *leasing.Leases, receiptPrefix string, metrics *telemetry.Metrics) *Committer {
 	c := &Committer{kv: pb.NewKVClient(cc), metrics: metrics}
-	c.puts, c.deletes = newSharer(c.kv, c.metrics), newSharer(c.kv, c.metrics)
+	c.puts, c.deletes = newSharer(c, receiptPrefix != ""), newSharer(c, false)
 	if receiptPrefix != "" {
 		c.slots = newSlotPool(cc, leases, receiptPrefix)
 	}
 	return c
 }
+
+// KeepsReceipts reports whether it does.
+func (c *Committer) KeepsReceipts() bool { return c.slots != nil }
 
 // Close removes the Committer's receipts, if it keeps any. It leaves the
 // connection open.
@@ -43,44 +50,100 @@ func (c *Committer) Close() {
 	}
 }
 
-// Options say how a request travels. With the zero value it has a revision of its own.
+// Options say how a write travels. With the zero value it has a revision of its own.
 type Options struct {
-	// Share lets concurrent requests travel in one transaction, and share its revision.
+	// Share lets concurrent writes travel in one transaction, and share its revision.
 	Share bool
-	// Group, if not nil, keeps apart the requests that write keys of the same group.
+	// Group, if not nil, keeps apart those that write keys of the same group.
 	Group func(key string) string
+	// Bare is for the library's own keys, which get no receipt and are not counted.
+	Bare bool
+	// OwnsValues says that the caller will not change the values even after an error.
+	OwnsValues bool
+	// Patient is conn.Patient.
+	Patient bool
 	// Veto, if not nil, can end the write between two attempts, while it is certainly not
 	// applied. Cancelling would also end an attempt in flight, and leave its outcome unknown.
 	Veto func() error
+
+	verdictOnly bool // the responses to a success are not needed
 }
 
-// Commit applies r.
-func (c *Committer) Commit(ctx context.Context, r txn.Request, opts Options) (txn.Result, error) {
-	result, err := c.commit(ctx, r, opts, c.slots != nil)
-	c.count(ctx, result, err)
-	return result, err
-}
-
-// CommitBare is Commit for the library's own keys: alone, without a receipt, and uncounted.
-func (c *Committer) CommitBare(ctx context.Context, r txn.Request) (txn.Result, error) {
-	return c.commit(ctx, r, Options{}, false)
-}
-
-func (c *Committer) commit(ctx context.Context, r txn.Request, opts Options, receipt bool) (txn.Result, error) {
-	if err := check(r); err != nil {
-		return txn.Result{}, err
+// Do commits body, and returns etcd's reply or one that is the same. It may go on reading
+// body after it has returned an error, but not the values of its puts.
+func (c *Committer) Do(ctx context.Context, body *pb.TxnRequest, opts Options) (*pb.TxnResponse, error) {
+	w := &write{Options: opts, body: body}
+	for key := range writtenKeys(body) {
+		if opts.Group != nil {
+			w.groups = append(w.groups, opts.Group(string(key)))
+		}
 	}
-	w := write{Committer: c, Options: opts, request: r, state: state{atMostOnce: appliesAtMostOnce(r), onlyDeletes: onlyDeletes(r), receipt: receipt}}
-	for i := 0; opts.Group != nil && i < len(r.Writes); i++ {
-		w.groups = append(w.groups, opts.Group(r.Writes[i].Key))
-	}
-	return w.run(ctx)
+	return c.run(ctx, w, state{body: body, receipt: c.slots != nil && !opts.Bare})
 }
 
-func (c *Committer) count(ctx context.Context, result txn.Result, err error) {
-	if errors.Is(err, fault.ErrOutcomeUnknown) {
+// write is one call to Do.
+type write struct {
+	Options
+	body   *pb.TxnRequest
+	groups []string // of the keys that it writes
+	bytes  int      // at least what body takes on the wire; set if it may share
+}
+
+// run does the I/O that decide asks for.
+func (c *Committer) run(ctx context.Context, w *write, s state) (reply *pb.TxnResponse, err error) {
+	attempts, again := 0, false
+	err = conn.Bounded.Repeat(ctx, func() (bool, error) {
+		if w.Veto != nil && !s.doubt.MayHaveApplied() {
+			if err, again = w.Veto(), false; err != nil {
+				return false, err
+			}
+		}
+		if attempts++; attempts > 1 {
+			c.metrics.Count(ctx, telemetry.Resend)
+		}
+		reply, err = c.attempt(ctx, w, s)
+		s, again, err = decide(s, reply, err)
+		return again, err
+	})
+	if again {
+		err = s.doubt.Qualify(err)
+	}
+	switch {
+	case w.Bare:
+	case errors.Is(err, fault.ErrOutcomeUnknown):
 		c.metrics.Count(ctx, telemetry.UnknownOutcome)
-	} else if err == nil && !result.Succeeded {
+	case err == nil && !reply.Succeeded:
 		c.metrics.Count(ctx, telemetry.Conflict)
 	}
+	return reply, err
+}
+
+// attempt sends the write once, with a receipt if the state says so.
+func (c *Committer) attempt(ctx context.Context, w *write, s state) (*pb.TxnResponse, error) {
+	var a answer
+	var err error
+	switch {
+	case w.Share && !s.receipt && onlyDeletes(w.body):
+		a, err = c.deletes.commit(ctx, w)
+	case w.Share && s.receipt == c.puts.receipts:
+		a, err = c.puts.commit(ctx, w)
+	default:
+		a, err = c.send(ctx, w.body, s.receipt, w.callOptions()...)
+	}
+	if err != nil || a.reply != nil {
+		return a.reply, err
+	}
+	if a.succeeded && w.verdictOnly {
+		return &pb.TxnResponse{Header: a.header, Succeeded: true}, nil
+	}
+	return rebuild(ctx, c.kv, w.body, a)
+}
+
+var patiently = []grpc.CallOption{conn.Patient{}}
+
+func (w *write) callOptions() []grpc.CallOption {
+	if w.Patient {
+		return patiently
+	}
+	return nil
 }

@@ -1,8 +1,6 @@
 package write
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"sync"
 
@@ -18,12 +16,13 @@ import (
 // eighth of all that a write allocates, and over half for a shared one.
 type encoding struct {
 	pb.TxnRequest
-	parts []*part // the first len(Compare) are in use
+	parts []*part
+	used  int // of parts
 }
 
 // part is all that a transaction can say about one key.
 type part struct {
-	key, value []byte
+	key []byte
 
 	compare     pb.Compare
 	revision    pb.Compare_ModRevision
@@ -38,16 +37,10 @@ const maxPooledBytes = 16 << 10
 
 var encodings = sync.Pool{New: func() any { return &encoding{} }}
 
-// encode returns the transaction for r, with a receipt if s is not nil. It
-// borrows r's values. The failure branch reads the slot, the guards and the
-// current values, in that order, for decode to tell which comparison was lost.
-func encode(r txn.Request, s *slot) *encoding {
+// encode returns the transaction for r, which borrows r's values. The failure branch reads
+// the guards and then the current values, for decode to tell which comparison was lost.
+func encode(r txn.Request) *encoding {
 	e := encodings.Get().(*encoding)
-	if s != nil {
-		p := e.compare(s.key, s.revision)
-		e.put(p, []byte(receiptValue), 0).IgnoreLease = true
-		e.readOnFailure(p, true)
-	}
 	for _, g := range r.Guards {
 		e.readOnFailure(e.compare(g.Key, g.ModRevision), true)
 	}
@@ -66,13 +59,14 @@ func encode(r txn.Request, s *slot) *encoding {
 }
 
 func (e *encoding) compare(key string, revision int64) *part {
-	if len(e.Compare) == len(e.parts) {
+	if e.used == len(e.parts) {
 		p := &part{}
 		p.compare.Target, p.compare.TargetUnion, p.read.Request = pb.Compare_MOD, &p.revision, &p.get
 		p.put.RequestPut, p.remove.RequestDeleteRange, p.get.RequestRange = &pb.PutRequest{}, &pb.DeleteRangeRequest{}, &pb.RangeRequest{}
 		e.parts = append(e.parts, p)
 	}
-	p := e.parts[len(e.Compare)]
+	p := e.parts[e.used]
+	e.used++
 	p.key = append(p.key[:0], key...)
 	p.compare.Key, p.compare.Result, p.revision.ModRevision = p.key, pb.Compare_EQUAL, revision
 	if revision == txn.AnyRevision {
@@ -82,10 +76,9 @@ func (e *encoding) compare(key string, revision int64) *part {
 	return p
 }
 
-func (e *encoding) put(p *part, value []byte, lease int64) *pb.PutRequest {
+func (e *encoding) put(p *part, value []byte, lease int64) {
 	*p.put.RequestPut = pb.PutRequest{Key: p.key, Value: value, Lease: lease}
 	p.write.Request, e.Success = &p.put, append(e.Success, &p.write)
-	return p.put.RequestPut
 }
 
 func (e *encoding) remove(p *part) {
@@ -98,47 +91,23 @@ func (e *encoding) readOnFailure(p *part, keysOnly bool) {
 	e.Failure = append(e.Failure, &p.read)
 }
 
-// ownValues copies the values that e has borrowed.
-func (e *encoding) ownValues() {
-	for _, p := range e.parts[:len(e.Compare)] {
-		p.value = append(p.value[:0], p.put.RequestPut.Value...)
-		p.put.RequestPut.Value = p.value
-	}
-}
-
-// size is at least what e takes on the wire.
-func (e *encoding) size() (bytes int) {
-	const overhead = 32 // the tags, lengths and numbers around a key
-	for _, p := range e.parts[:len(e.Compare)] {
-		bytes += 3*(len(p.key)+overhead) + len(p.put.RequestPut.Value) // compared, written and read
-	}
-	return bytes
-}
-
-// send makes one attempt at e, by itself, and recycles it.
-func (e *encoding) send(ctx context.Context, kv pb.KVClient) (*pb.TxnResponse, error) {
-	defer e.recycle()
-	return kv.Txn(ctx, &e.TxnRequest)
-}
-
 // recycle may be called once nothing can read e any more.
 func (e *encoding) recycle() {
 	held := 0
 	for _, p := range e.parts {
 		p.put.RequestPut.Value = nil
-		held += cap(p.key) + cap(p.value)
+		held += cap(p.key)
 	}
-	e.Compare, e.Success, e.Failure = e.Compare[:0], e.Success[:0], e.Failure[:0]
+	clear(e.Compare) // some may be the caller's
+	clear(e.Success)
+	e.used, e.Compare, e.Success, e.Failure = 0, e.Compare[:0], e.Success[:0], e.Failure[:0]
 	if held <= maxPooledBytes {
 		encodings.Put(e)
 	}
 }
 
-// errSlotGone means that an attempt was not applied because its slot had gone.
-var errSlotGone = errors.New("the receipt slot is gone")
-
-// decode reads the reply to encode(r, s). After an error, r was not applied.
-func decode(r txn.Request, s *slot, reply *pb.TxnResponse) (txn.Result, error) {
+// decode reads the reply to encode(r). After an error, r was not applied.
+func decode(r txn.Request, reply *pb.TxnResponse) (txn.Result, error) {
 	result := txn.Result{Succeeded: reply.Succeeded, Revision: reply.GetHeader().GetRevision()}
 	if reply.Succeeded {
 		return result, nil
@@ -150,9 +119,6 @@ func decode(r txn.Request, s *slot, reply *pb.TxnResponse) (txn.Result, error) {
 			kv, reads = rpc.Found(reads[0].GetResponseRange()), reads[1:]
 		}
 		return kv
-	}
-	if s != nil && next().GetModRevision() != s.revision {
-		return txn.Result{}, errSlotGone
 	}
 	for _, g := range r.Guards {
 		if err := g.Check(next()); complete && err != nil {

@@ -1,6 +1,7 @@
 package write
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"math"
@@ -16,7 +17,6 @@ import (
 	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/rpc"
-	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
 const (
@@ -31,104 +31,139 @@ const (
 // its own comparisons, so each caller gets its own verdict. One flat
 // transaction would be cheaper to encode, but a single lost comparison would
 // fail everyone in it.
+//
+// With receipts, the batch has one for all its children.
 type sharer struct {
-	queue      batch.Queues[child, *pb.TxnResponse]
-	kv         pb.KVClient
-	metrics    *telemetry.Metrics
+	*Committer
+	receipts   bool
+	queue      batch.Queues[*write, answer]
 	ops, bytes batch.Limit
 	recent     recentGroups
 }
 
-// child is a transaction that owns its memory.
-type child struct {
-	*pb.TxnRequest
-	bytes  int
-	groups []string
-}
-
-func newSharer(kv pb.KVClient, metrics *telemetry.Metrics) *sharer {
-	s := &sharer{kv: kv, metrics: metrics}
-	s.queue.Plan, s.queue.Send, s.queue.CallCost = s.plan, s.send, sharedWriteCost
+func newSharer(c *Committer, receipts bool) *sharer {
+	s := &sharer{Committer: c, receipts: receipts}
+	s.queue.Plan, s.queue.Send, s.queue.SendAlone, s.queue.CallCost = s.plan, s.sendBatch, s.sendAlone, sharedWriteCost
+	s.queue.Queued, s.queue.Touches = (*write).ownValues, (*write).touches
 	return s
 }
 
-// commit makes one attempt at e, in a batch or alone, and takes e over.
-func (s *sharer) commit(ctx context.Context, e *encoding, groups []string) (reply *pb.TxnResponse, err error) {
-	c := child{&e.TxnRequest, e.size(), groups}
+// commit makes one attempt at w, in a batch or alone.
+func (s *sharer) commit(ctx context.Context, w *write) (answer, error) {
 	// Sharing saves next to nothing on a large write, and would delay the small ones.
-	if c.bytes >= min(conn.LargeBytes, s.bytes.Get(maxSharedBytes)/2) || len(c.Compare)+2 > s.ops.Get(batch.DefaultOps) {
-		return e.send(ctx, s.kv)
+	if !w.measure() || w.bytes >= min(conn.LargeBytes, s.bytes.Get(maxSharedBytes)/2) || s.sizeOf(nil).plus(w).ops() >= s.ops.Get(batch.DefaultOps) {
+		return s.sendAlone(ctx, w)
 	}
-	if s.recent.allSame(groups) {
-		return e.send(ctx, s.kv) // there is nobody to share with
+	if s.recent.allSame(w.groups) {
+		return s.sendAlone(ctx, w) // there is nobody to share with
 	}
-	queue := s.queue.Enter(ctx)
-	if queue.Alone {
-		defer func() { queue.Leave(err) }()
-		return e.send(ctx, s.kv)
-	}
-	e.ownValues() // a caller that cancels takes its own back while the batch goes on
-	reply, err = queue.Join(ctx, c)
-	if errors.Is(err, batch.ErrSendAlone) {
-		return e.send(ctx, s.kv)
-	}
-	if err == nil { // or else the batch may still be reading e
-		e.recycle()
-	}
-	return reply, err
+	return s.queue.Do(ctx, w)
 }
 
-func (s *sharer) plan() func(child) batch.Placement {
+func (s *sharer) sendAlone(ctx context.Context, w *write) (answer, error) {
+	return s.send(ctx, w.body, s.receipts, w.callOptions()...)
+}
+
+// measure sets w's size, and reports whether w touches only single keys, as they are now.
+func (w *write) measure() (plain bool) {
+	const overhead = 32 // the tags, lengths and numbers around a key
+	w.bytes, plain = 0, true
+	for _, c := range w.body.Compare {
+		w.bytes, plain = w.bytes+len(c.Key)+len(c.GetValue())+overhead, plain && len(c.RangeEnd) == 0
+	}
+	return rpc.EachOp(w.body, func(op *pb.RequestOp) bool {
+		read := op.GetRequestRange()
+		w.bytes += len(read.GetKey()) + len(rpc.WrittenKey(op)) + len(op.GetRequestPut().GetValue()) + overhead
+		return op.GetRequestTxn() == nil && len(read.GetRangeEnd())+len(op.GetRequestDeleteRange().GetRangeEnd()) == 0 && read.GetRevision() == 0
+	}) && plain
+}
+
+// ownValues copies the values, which a caller that cancels takes back while the batch goes on.
+func (w *write) ownValues() {
+	if w.OwnsValues {
+		return
+	}
+	w.OwnsValues = true
+	rpc.EachOp(w.body, func(op *pb.RequestOp) bool {
+		if put := op.GetRequestPut(); put != nil {
+			put.Value = bytes.Clone(put.Value)
+		}
+		return true
+	})
+}
+
+// eachKey shows visit each key that w touches, and whether it writes that, until it returns false.
+func (w *write) eachKey(visit func(key []byte, writes bool) bool) bool {
+	return !slices.ContainsFunc(w.body.Compare, func(c *pb.Compare) bool { return !visit(c.Key, false) }) &&
+		rpc.EachOp(w.body, func(op *pb.RequestOp) bool {
+			if key := rpc.WrittenKey(op); key != nil {
+				return visit(key, true)
+			}
+			return visit(op.GetRequestRange().GetKey(), false)
+		})
+}
+
+func (w *write) touches() (names []string) {
+	w.eachKey(func(key []byte, _ bool) bool {
+		names = append(names, string(key))
+		return true
+	})
+	rpc.EachOp(w.body, func(op *pb.RequestOp) bool {
+		if id := op.GetRequestPut().GetLease(); id != 0 {
+			names = append(names, batch.LeaseName(id))
+		}
+		return true
+	})
+	return names
+}
+
+func (s *sharer) plan() func(*write) batch.Placement {
 	maxOps, maxBytes := s.ops.Get(batch.DefaultOps), s.bytes.Get(maxSharedBytes)
-	var total batchSize
+	total := s.sizeOf(nil)
 	var groups []string // that are in the batch
 	inBatch := func(group string) bool { return slices.Contains(groups, group) }
 	claimed := claims{}
-	return func(c child) batch.Placement {
-		grown := total.plus(c)
-		if grown.ops() > maxOps || grown.bytes > maxBytes || slices.ContainsFunc(c.groups, inBatch) {
+	return func(w *write) batch.Placement {
+		grown := total.plus(w)
+		if grown.ops() > maxOps || grown.bytes > maxBytes || slices.ContainsFunc(w.groups, inBatch) {
 			return batch.NextBatch
 		}
-		if !claimed.admit(c.TxnRequest) {
+		if !claimed.admit(w) {
 			return batch.Alone // waiting would let a hot key through one write at a time
 		}
-		total, groups = grown, append(groups, c.groups...)
+		total, groups = grown, append(groups, w.groups...)
 		return batch.InBatch
 	}
 }
 
-func (s *sharer) send(ctx context.Context, children []child) ([]*pb.TxnResponse, error) {
+func (s *sharer) sendBatch(ctx context.Context, children []*write) ([]answer, error) {
 	s.metrics.Batch(ctx, "write", len(children))
-	var total batchSize
 	parent := &pb.TxnRequest{Success: make([]*pb.RequestOp, len(children))}
-	for i, c := range children {
-		parent.Success[i], total = rpc.TxnOp(c.TxnRequest), total.plus(c)
-	}
 	// A reply that was too large for the client would cost everyone their verdict.
-	reply, err := s.kv.Txn(ctx, parent, grpc.MaxCallRecvMsgSize(math.MaxInt32))
+	opts := []grpc.CallOption{grpc.MaxCallRecvMsgSize(math.MaxInt32)}
+	for i, w := range children {
+		if parent.Success[i] = rpc.TxnOp(w.body); len(opts) == 1 {
+			opts = append(opts, w.callOptions()...)
+		}
+	}
+	all, err := s.send(ctx, parent, s.receipts, opts...)
 	if err != nil {
 		failure := fault.Classify(ctx, err)
 		switch {
 		case !failure.Refused || failure.Transient:
-			return nil, failure
+			return nil, err
 		case errors.Is(failure, rpctypes.ErrTooManyOps):
-			s.ops.Refused(total.ops())
+			s.ops.Refused(s.sizeOf(children).ops())
 		case errors.Is(failure, fault.ErrTooLarge):
-			s.bytes.Refused(total.bytes)
+			s.bytes.Refused(s.sizeOf(children).bytes)
 		}
 		return nil, batch.ErrSendAlone // alone, each learns whether it was at fault
 	}
-	replies := make([]*pb.TxnResponse, 0, len(children))
-	for _, r := range reply.Responses {
-		if nested := r.GetResponseTxn(); nested != nil {
-			nested.Header = reply.Header // its own holds no revision
-			replies = append(replies, nested)
-		}
+	answers := make([]answer, len(children))
+	for i := range answers {
+		answers[i] = all.part(i)
 	}
-	if len(replies) != len(children) {
-		return nil, fault.Unavailable("the reply to a shared write is incomplete")
-	}
-	return replies, nil
+	return answers, nil
 }
 
 // recentGroups notices when the writes are all of one group.
@@ -157,41 +192,35 @@ func (r *recentGroups) allSame(groups []string) bool {
 // batchSize is what a batch counts against etcd's limits.
 type batchSize struct{ children, widest, bytes int }
 
-func (w batchSize) plus(c child) batchSize {
-	return batchSize{w.children + 1, max(w.widest, len(c.Compare)), w.bytes + c.bytes}
+func (s *sharer) sizeOf(children []*write) (size batchSize) {
+	if s.receipts {
+		size.children = 1
+	}
+	for _, w := range children {
+		size = size.plus(w)
+	}
+	return size
 }
 
-func (w batchSize) ops() int { return w.children + w.widest }
+func (b batchSize) plus(w *write) batchSize {
+	return batchSize{b.children + 1, max(b.widest, len(w.body.Compare), len(w.body.Success), len(w.body.Failure)), b.bytes + w.bytes}
+}
 
-// claims holds the keys that a batch compares, and whether it writes each.
-// Every comparison sees the state before the whole batch, so no child may
-// write a key that another compares.
+func (b batchSize) ops() int { return b.children + b.widest }
+
+// claims holds the keys that a batch touches, and whether it writes each. Every comparison
+// sees the state before the whole batch, so no child may write a key that another touches.
 type claims map[string]bool
 
-// admit claims t's keys unless they clash. t compares each key that it writes.
-func (c claims) admit(t *pb.TxnRequest) bool {
-	for _, compare := range t.Compare {
-		if c[string(compare.Key)] {
-			return false
+// admit claims w's keys unless they clash.
+func (c claims) admit(w *write) bool {
+	return w.eachKey(func(key []byte, writes bool) bool {
+		written, touched := c[string(key)]
+		return !written && (!touched || !writes)
+	}) && w.eachKey(func(key []byte, writes bool) bool {
+		if written, touched := c[string(key)]; !touched || writes && !written {
+			c[string(key)] = writes
 		}
-	}
-	for _, o := range t.Success {
-		if _, compared := c[string(writtenKey(o))]; compared {
-			return false
-		}
-	}
-	for _, compare := range t.Compare {
-		c[string(compare.Key)] = false
-	}
-	for _, o := range t.Success {
-		c[string(writtenKey(o))] = true
-	}
-	return true
-}
-
-func writtenKey(o *pb.RequestOp) []byte {
-	if put := o.GetRequestPut(); put != nil {
-		return put.Key
-	}
-	return o.GetRequestDeleteRange().Key
+		return true
+	})
 }

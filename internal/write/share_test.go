@@ -17,18 +17,19 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
-func childOf(key, guard string, size int, groups ...string) child {
+func childOf(key, guard string, size int, groups ...string) *write {
 	r := txn.Request{Writes: []txn.Write{{Key: key, Value: make([]byte, size)}}}
 	if guard != "" {
 		r.Guards = []txn.Guard{{Key: guard}}
 	}
-	e := encode(r, nil)
-	return child{&e.TxnRequest, e.size(), groups}
+	w := &write{body: &encode(r).TxnRequest, groups: groups}
+	w.measure()
+	return w
 }
 
 func TestWhatMayFollowInABatch(t *testing.T) {
 	for name, tc := range map[string]struct {
-		second child
+		second *write
 		want   batch.Placement
 	}{
 		"another key":               {childOf("b", "", 1), batch.InBatch},
@@ -41,7 +42,7 @@ func TestWhatMayFollowInABatch(t *testing.T) {
 		"the same group":            {childOf("b", "", 1, "pods"), batch.NextBatch},
 		"the same group among many": {childOf("b", "", 1, "nodes", "pods"), batch.NextBatch},
 	} {
-		place := newSharer(nil, nil).plan()
+		place := newSharer(nil, false).plan()
 		assert.Equal(t, batch.InBatch, place(childOf("a", "guard", 1, "pods")))
 		assert.Equal(t, tc.want, place(tc.second), name)
 	}
@@ -49,7 +50,7 @@ func TestWhatMayFollowInABatch(t *testing.T) {
 
 func TestBatchLeavesRoomForItsWidestChild(t *testing.T) {
 	for limit, want := range map[int]int{batch.DefaultOps: 126, 16: 14} {
-		s := newSharer(nil, nil)
+		s := newSharer(nil, false)
 		s.ops.Refused(2 * limit)
 		place, n := s.plan(), 0
 		for place(childOf(fmt.Sprint(n), "guard", 1)) == batch.InBatch {

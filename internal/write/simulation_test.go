@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
+	"github.com/modrev-kv/modrev/internal/batch"
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/leasing"
 	"github.com/modrev-kv/modrev/internal/testkit/model"
@@ -47,7 +48,7 @@ var scenarios = map[string]scenario{
 
 type setting struct {
 	receipts, shared bool
-	// mistake makes every request count as one that applies at most once.
+	// mistake sends every request again, as if it applied at most once.
 	mistake bool
 }
 
@@ -60,13 +61,20 @@ func simulate(ctx context.Context, run *model.Run, sc scenario, how setting) err
 	c := NewCommitter(model.Conn(run.Serve), leasing.New(model.Conn(run.Serve), nil, nil), receipts, nil)
 	defer c.Close()
 	if how.shared {
-		// With this many calls in flight, each write waits for company in a batch.
-		for range 100 {
-			c.puts.queue.Enter(ctx)
-			c.deletes.queue.Enter(ctx)
-		}
-		if _, err := c.Commit(ctx, txn.Request{Writes: []txn.Write{{Key: "absent", Delete: true}}}, Options{Share: true}); err != nil {
-			return err
+		// Each write goes in a batch, beside one that succeeds and one that loses.
+		for _, s := range []*sharer{c.puts, c.deletes} {
+			s.queue.SendAlone = func(ctx context.Context, w *write) (answer, error) {
+				sibling := func(key string, revision int64) *write {
+					return &write{body: &encode(txn.Request{Writes: []txn.Write{{Key: key, Delete: true, ExpectedRevision: revision}}}).TxnRequest}
+				}
+				answers, err := s.sendBatch(ctx, []*write{sibling("absent", 0), w, sibling("other", 1)})
+				if errors.Is(err, batch.ErrSendAlone) {
+					return s.sendAlone(ctx, w)
+				} else if err != nil {
+					return answer{}, err
+				}
+				return answers[1], nil
+			}
 		}
 	}
 	setUp := txn.Request{Writes: []txn.Write{{Key: "old"}, {Key: "guard"}, {Key: "k", Delete: !sc.exists}}}
@@ -88,11 +96,12 @@ func simulate(ctx context.Context, run *model.Run, sc scenario, how setting) err
 		}
 	} else {
 		r := sc.request(before.Revision)
-		w := write{
-			Committer: c, request: r, Options: Options{Share: how.shared},
-			state: state{atMostOnce: appliesAtMostOnce(r) || how.mistake, onlyDeletes: onlyDeletes(r), receipt: how.receipts},
+		result, err = c.Commit(ctx, r, Options{Share: how.shared})
+		if how.mistake && errors.Is(err, fault.ErrOutcomeUnknown) {
+			if again, _ := c.Commit(ctx, r, Options{}); again.Succeeded {
+				result, err = again, nil
+			}
 		}
-		result, err = w.run(ctx)
 	}
 	unknown := errors.Is(err, fault.ErrOutcomeUnknown)
 	for _, applied := range run.End() {
@@ -217,7 +226,12 @@ func callEtcd(ctx context.Context, client *clientv3.Client, request proto.Messag
 		reply = t
 	case *pb.RangeRequest:
 		r.Revision += offset
-		reply, err = kv.Range(ctx, r)
+		var found *pb.RangeResponse
+		found, err = kv.Range(ctx, r)
+		for _, kv := range found.GetKvs() {
+			kv.CreateRevision, kv.ModRevision = kv.CreateRevision-offset, kv.ModRevision-offset
+		}
+		reply = found
 	case *pb.PutRequest:
 		reply, err = kv.Put(ctx, r)
 	case *pb.DeleteRangeRequest:

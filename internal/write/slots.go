@@ -15,7 +15,6 @@ import (
 	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/leasing"
-	"github.com/modrev-kv/modrev/txn"
 )
 
 const (
@@ -26,8 +25,8 @@ const (
 	slotWait         = time.Second     // for another caller; then the write's own policy decides
 )
 
-// slot is one receipt key. It belongs to one attempt from take until giveBack or
-// settle, and revision is then its mod revision unless that attempt is applied.
+// slot is one receipt key. It belongs to one attempt from take until its verdict
+// is known, and revision is then its mod revision unless that attempt is applied.
 type slot struct {
 	lease    *slotLease
 	key      string
@@ -99,18 +98,6 @@ func (p *slotPool) take(ctx context.Context) (*slot, error) {
 		p.free() // it goes with its lease
 	}
 	return nil, fault.Closed()
-}
-
-// giveBack takes back the slot of an attempt whose verdict is known.
-func (p *slotPool) giveBack(s *slot, result txn.Result, err error) {
-	if errors.Is(err, errSlotGone) {
-		p.lose(s)
-		return
-	}
-	if result.Succeeded {
-		s.revision = result.Revision
-	}
-	p.idle <- s
 }
 
 // free makes room for another slot.

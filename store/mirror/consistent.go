@@ -3,10 +3,13 @@ package mirror
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/modrev-kv/modrev/internal/batch"
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/store"
 )
 
@@ -19,35 +22,69 @@ const (
 	revisionReadCost = 15 * time.Microsecond
 )
 
-// consistent returns a snapshot that holds every write which ended before the call.
-func (m *Mirror) consistent(ctx context.Context, fromEtcd func() (*snapshot, error)) (*snapshot, error) {
-	if m.ctx.Err() != nil {
-		return nil, context.Cause(m.ctx)
-	}
+// consistent returns a snapshot that holds every write which ended before the call. If the
+// copy cannot serve, it returns the revision that an answer from etcd must have instead.
+// With patient, it waits while the copy is verified, which would take etcd a list anyway.
+func (m *Mirror) consistent(ctx context.Context, patient bool) (_ *snapshot, revision int64, _ error) {
 	began := time.Now()
-	if !m.current.Load().isVerified() || m.noProgress.Load() || m.parts.Cluster.Proxied() {
-		return fromEtcd()
-	}
-	revision, err := m.sharedRevision(ctx)
-	if err != nil {
-		return nil, err
-	}
-	if s := m.current.Load(); s.revision >= revision && s.isVerified() {
-		return s, nil
+	revision, err := m.revisions.Do(ctx, struct{}{})
+	if err != nil || m.parts.Cluster.Proxied() {
+		return nil, revision, err
 	}
 	patience := progressPatience + 4*time.Since(began)
-	wait := patience
-	if deadline, ok := ctx.Deadline(); ok {
-		wait = min(wait, time.Until(deadline)/2) // the rest is for etcd
+	if patient {
+		_, _ = m.awaitFor(ctx, conn.Patience, 0) // the rest says what is wrong
 	}
-	patient, cancel := context.WithTimeout(ctx, wait)
-	defer cancel()
-	s, err := m.await(patient, revision, true)
+	switch s := m.current.Load(); {
+	case s.isVerified() && s.revision >= revision:
+		return s, revision, nil
+	case !s.isVerified() || s.revision < m.overdue.Load():
+		return nil, revision, ctx.Err()
+	}
+	s, err := m.awaitFor(ctx, patience, revision)
 	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
-		m.noProgress.CompareAndSwap(false, wait == patience)
-		return fromEtcd()
+		if time.Since(began) >= patience {
+			m.overdue.Store(revision)
+		}
+		return nil, revision, nil
 	}
-	return s, err
+	return s, revision, err
+}
+
+// awaitFor waits for a verified copy at revision. It leaves half of ctx's time for etcd.
+func (m *Mirror) awaitFor(ctx context.Context, wait time.Duration, revision int64) (*snapshot, error) {
+	if s := m.current.Load(); s.isVerified() && s.revision >= revision {
+		return s, nil
+	}
+	if deadline, ok := ctx.Deadline(); ok {
+		wait = min(wait, time.Until(deadline)/2)
+	}
+	ctx, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
+	return m.await(ctx, revision, true)
+}
+
+// sharedList returns a list of prefix from etcd, of revision or a later one. Readers that
+// need one at the same time share it.
+func (m *Mirror) sharedList(ctx context.Context, prefix string, revision int64) (*snapshot, error) {
+	for {
+		// Not under ctx, for others may be waiting. The Store bounds it.
+		listing := m.lists.DoChan(fmt.Sprintf("%q%s", conn.ScopeOf(ctx), prefix), func() (any, error) {
+			s, err := m.list(conn.InScopeOf(ctx, m.ctx), prefix)
+			if err == nil {
+				s.views = &sync.Map{}
+			}
+			return s, err
+		})
+		select {
+		case result := <-listing:
+			if s := result.Val.(*snapshot); result.Err != nil || s.revision >= revision {
+				return s, result.Err
+			}
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
 }
 
 // readRevision reads the cluster's, linearizably. Unlike Store.Revision, it needs
@@ -57,15 +94,11 @@ func (m *Mirror) readRevision(ctx context.Context) (int64, error) {
 	return response.Revision, err
 }
 
-// sharedRevision is readRevision in a request that is sent after the call began.
-// The Store would share Gets too, but etcd would look up the key once for each.
-func (m *Mirror) sharedRevision(ctx context.Context) (revision int64, err error) {
-	queue := m.revisions.Enter(ctx)
-	if queue.Alone {
-		defer func() { queue.Leave(err) }()
-		return m.readRevision(ctx)
-	}
-	return queue.Join(ctx, struct{}{})
+// shareRevisionReads makes concurrent readers share a request. The Store would share Gets
+// too, but etcd would look up the key once for each.
+func (m *Mirror) shareRevisionReads() {
+	m.revisions.Plan, m.revisions.Send, m.revisions.CallCost = shareAll, m.sendRevisionRead, revisionReadCost
+	m.revisions.SendAlone = func(ctx context.Context, _ struct{}) (int64, error) { return m.readRevision(ctx) }
 }
 
 func shareAll() func(struct{}) batch.Placement {

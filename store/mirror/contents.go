@@ -33,7 +33,7 @@ func (s *Snapshot[T]) Get(ref resource.Ref) (resource.Object[T], error) {
 	found, ok := s.contents.items.Get(&item[T]{key: key})
 	switch {
 	case !ok:
-		return resource.Object[T]{}, fmt.Errorf("%q: %w", key, resource.ErrNotFound)
+		return resource.Object[T]{}, fmt.Errorf("%.256q: %w", key, resource.ErrNotFound)
 	case found.err != nil:
 		return found.object, found.err
 	default:
@@ -78,11 +78,13 @@ type contents[T any] struct {
 	failed   *btree.BTreeG[*item[T]] // those of items that have an error
 	postings *btree.BTreeG[posting[T]]
 	err      func() error  // returns the error for all of failed
+	position int64         // in the View's past
 	replaced chan struct{} // closed when the View has later contents
 }
 
 type item[T any] struct {
 	key    string
+	bytes  int // of the stored value
 	object resource.Object[T]
 	err    *resource.DecodeError
 	terms  []term // kept, so that no index function has to say the same twice
@@ -118,15 +120,14 @@ func newContents[T any](c *resource.Collection[T], indexes Indexes[T]) *contents
 
 // at returns the contents of s, and decodes only what differs from c's.
 func (c *contents[T]) at(s *snapshot) *contents[T] {
-	return c.after(s, s.since(c.source, c.collection.Prefix()))
+	next, _ := c.with(s, s.since(c.source, c.collection.Prefix()), c.decode)
+	return next
 }
 
-// after returns the contents of s, which differs from c's source by changes.
-func (c *contents[T]) after(s *snapshot, changes []change) *contents[T] {
-	return c.with(s, changes, c.decode)
-}
-
-func (c *contents[T]) with(s *snapshot, changes []change, decode func(*entry) *item[T]) *contents[T] {
+// with returns the contents of s, which differs from c's source by changes, and what that
+// does to the objects.
+func (c *contents[T]) with(s *snapshot, changes []change, decode func(*entry) *item[T]) (*contents[T], *revision[T]) {
+	r := &revision[T]{number: s.revision}
 	next := *c
 	next.source, next.replaced = s, make(chan struct{})
 	// Clone writes to its receiver, and a reader may be cloning too, so it gets a copy.
@@ -134,24 +135,28 @@ func (c *contents[T]) with(s *snapshot, changes []change, decode func(*entry) *i
 	next.items, next.failed, next.postings = items.Clone(), failed.Clone(), postings.Clone()
 	next.err = sync.OnceValue(func() error { return fault.LeftOut(next.undecodable()) })
 	for _, change := range changes {
-		if old, found := next.items.Delete(&item[T]{key: change.key()}); found {
-			next.failed.Delete(old)
-			for _, t := range old.terms {
-				next.postings.Delete(posting[T]{t, old})
+		var t transition[T]
+		if t.before, _ = next.items.Delete(&item[T]{key: change.key()}); t.before != nil {
+			next.failed.Delete(t.before)
+			for _, term := range t.before.terms {
+				next.postings.Delete(posting[T]{term, t.before})
 			}
+			r.bytes += t.before.bytes
 		}
 		if change.after != nil {
-			added := decode(change.after)
-			next.items.ReplaceOrInsert(added)
-			if added.err != nil {
-				next.failed.ReplaceOrInsert(added)
+			t.after = decode(change.after)
+			next.items.ReplaceOrInsert(t.after)
+			if t.after.err != nil {
+				next.failed.ReplaceOrInsert(t.after)
 			}
-			for _, t := range added.terms {
-				next.postings.ReplaceOrInsert(posting[T]{t, added})
+			for _, term := range t.after.terms {
+				next.postings.ReplaceOrInsert(posting[T]{term, t.after})
 			}
+			r.bytes += t.after.bytes
 		}
+		r.changes = append(r.changes, t)
 	}
-	return &next
+	return &next, r
 }
 
 // retryable returns the objects that could not be decoded, and might be another time.
@@ -178,7 +183,7 @@ func (c *contents[T]) undecodable() (errs []*resource.DecodeError) {
 // decode runs the user's code on a goroutine of the View's, where nobody else could
 // recover from its panic.
 func (c *contents[T]) decode(e *entry) (i *item[T]) {
-	i = &item[T]{key: e.key}
+	i = &item[T]{key: e.key, bytes: len(e.key) + len(e.value)}
 	running := "the codec or the Transformer"
 	defer func() {
 		if value := recover(); value != nil {

@@ -5,6 +5,7 @@ import (
 	"iter"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
@@ -19,6 +20,8 @@ import (
 const (
 	maxBacklogSteps = 1024
 	maxBacklogBytes = 4 << 20
+	// The backlog grows this many times for a View, whose watchers need every revision.
+	viewBacklog = 16
 )
 
 // Watch yields the changes to the copy under prefix, which must start with the
@@ -34,7 +37,7 @@ const (
 // It ends only with an error that says why.
 func (m *Mirror) Watch(ctx context.Context, prefix string) iter.Seq2[store.Changes, error] {
 	return func(yield func(store.Changes, error) bool) {
-		s, _, err := m.read(ctx, prefix, ReadOptions{}, nil)
+		s, _, err := m.read(ctx, prefix, ReadOptions{}, source{})
 		if err != nil {
 			yield(store.Changes{}, err)
 			return
@@ -94,6 +97,34 @@ type backlog struct {
 	mu    sync.Mutex
 	steps []step
 	bytes int
+	pins  map[*atomic.Int64]bool // the seq that each View has reached
+}
+
+// pin keeps the steps after reached, within limits, until release is called.
+func (b *backlog) pin(seq int64) (reached *atomic.Int64, release func()) {
+	reached = new(atomic.Int64)
+	reached.Store(seq)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.pins[reached] = true
+	return reached, func() {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		delete(b.pins, reached)
+	}
+}
+
+// overfull reports whether the oldest step should go. The caller holds mu.
+func (b *backlog) overfull() bool {
+	if len(b.steps) <= maxBacklogSteps && b.bytes <= maxBacklogBytes {
+		return false
+	}
+	for reached := range b.pins {
+		if reached.Load() < b.steps[0].seq {
+			return len(b.steps) > viewBacklog*maxBacklogSteps || b.bytes > viewBacklog*maxBacklogBytes
+		}
+	}
+	return true
 }
 
 // step is a snapshot, and the changes that led to it.
@@ -116,7 +147,7 @@ func (b *backlog) add(s *snapshot, changes []change) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.steps, b.bytes = append(b.steps, added), b.bytes+added.bytes
-	for len(b.steps) > maxBacklogSteps || b.bytes > maxBacklogBytes {
+	for b.overfull() {
 		b.bytes -= b.steps[0].bytes
 		b.steps[0], b.steps = step{}, b.steps[1:]
 	}

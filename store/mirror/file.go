@@ -11,6 +11,8 @@ import (
 
 	"go.etcd.io/bbolt"
 	bolterrors "go.etcd.io/bbolt/errors"
+
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 const (
@@ -44,7 +46,7 @@ func openFile(path, prefix string) (*file, *snapshot, error) {
 		return nil, nil, err
 	}
 	if savedPrefix != prefix {
-		return nil, nil, fmt.Errorf("%w: the file is of prefix %q", ErrMismatch, savedPrefix)
+		return nil, nil, fmt.Errorf("%w: the file is of prefix %s", ErrMismatch, fault.Key(savedPrefix))
 	}
 	f.db, err = openDB(path, false)
 	return f, s, err

@@ -53,7 +53,7 @@ func (m *Mirror) watch() error {
 	defer end(nil)
 	m.endWatch.Store(&end)
 	var resumed time.Time
-	w := watch.Watch{After: m.current.Load().revision, Marks: true, Permitted: true, BeforeResuming: func() error {
+	w := watch.Watch{After: m.current.Load().revision, Kind: watch.Mirror, Permitted: true, BeforeResuming: func() error {
 		m.markVerified(nil)
 		pause(m.ctx, time.Until(resumed.Add(retryInterval))) // to spare etcd if streams keep breaking
 		defer func() { resumed = time.Now() }()
@@ -62,9 +62,7 @@ func (m *Mirror) watch() error {
 	w.Key, w.End = rpc.PrefixRange(m.prefix)
 	err := m.parts.Watches.Run(ctx, w, func(revision int64, events []*mvccpb.Event) bool {
 		s, changes := m.current.Load().after(revision, events)
-		if len(events) == 0 {
-			m.noProgress.Store(false)
-		} else {
+		if len(events) > 0 {
 			m.backlog.add(s, changes)
 		}
 		if m.saver != nil {
@@ -98,7 +96,7 @@ func (m *Mirror) relist(ctx context.Context) error {
 		return err
 	}
 	if old := m.current.Load(); old != nil {
-		s.seq = old.seq + 1
+		s.seq, s.listed = old.seq+1, old.seq+1
 	}
 	m.verifiedAt, m.verifiedIn = time.Now(), m.parts.Cluster.History().Epoch()
 	s.clusterID, s.verifiedIn = m.parts.Cluster.ID(), m.verifiedIn

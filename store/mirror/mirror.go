@@ -15,8 +15,11 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/singleflight"
+
 	"github.com/modrev-kv/modrev/internal/batch"
 	"github.com/modrev-kv/modrev/internal/conn"
+	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/hidden"
 	"github.com/modrev-kv/modrev/internal/parts"
 	"github.com/modrev-kv/modrev/store"
@@ -54,9 +57,12 @@ type Mirror struct {
 	trouble atomic.Pointer[error] // why it is not in touch
 
 	revisions batch.Queues[struct{}, int64] // shares the reads of the cluster's revision
-	// noProgress is set from when a wait for the watch was in vain until its next mark.
-	noProgress atomic.Bool
-	endWatch   atomic.Pointer[context.CancelCauseFunc]
+	lists     singleflight.Group            // shares the lists that stand in for the copy
+	// overdue is a revision that the copy did not reach in time. Until it has, consistent
+	// reads do not wait for it.
+	overdue  atomic.Int64
+	getting  atomic.Int64 // consistent Gets in progress
+	endWatch atomic.Pointer[context.CancelCauseFunc]
 
 	// The copy was last found to be the cluster's then. Only follow uses these, after Open.
 	verifiedAt time.Time
@@ -74,9 +80,9 @@ type Mirror struct {
 // exists, even while etcd is unreachable, and otherwise from a list, which ctx
 // bounds. To start without etcd, open the Store with store.WithLazyConnect.
 func Open(ctx context.Context, s *store.Store, prefix string, opts Options) (*Mirror, error) {
-	m := &Mirror{store: s, prefix: prefix, stopped: make(chan struct{})}
+	m := &Mirror{store: s, prefix: prefix, backlog: backlog{pins: map[*atomic.Int64]bool{}}, stopped: make(chan struct{})}
 	m.ctx, m.stop = context.WithCancelCause(conn.InScopeOf(ctx, context.Background()))
-	m.revisions.Plan, m.revisions.Send, m.revisions.CallCost = shareAll, m.sendRevisionRead, revisionReadCost
+	m.shareRevisionReads()
 	m.close = sync.OnceValue(m.shutDown)
 	if err := m.open(ctx, opts.File); err != nil {
 		_ = m.close() // err says more
@@ -151,5 +157,5 @@ func (m *Mirror) annotate(err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("mirror of %q: %w", m.prefix, err)
+	return fmt.Errorf("mirror of %s: %w", fault.Key(m.prefix), err)
 }

@@ -8,7 +8,9 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/watch"
 	"github.com/modrev-kv/modrev/store"
 )
 
@@ -52,14 +54,21 @@ type CountResponse struct {
 
 // Get returns a copy of one key, which must be under the Mirror's prefix.
 func (m *Mirror) Get(ctx context.Context, key string, opts ReadOptions) (GetResponse, error) {
-	s, state, err := m.read(ctx, key, opts, func() (*snapshot, error) {
+	ask := source{fetch: func(int64) (*snapshot, error) {
 		response, err := m.store.Get(ctx, cmp.Or(key, "\x00"), store.GetOptions{}) // no key is empty
 		s := newSnapshot(0, response.Revision)
 		if response.KV != nil {
 			s.put(response.KV)
 		}
 		return s, err
-	})
+	}}
+	if opts.Consistent {
+		// To ask for the revision takes a round trip, in which a lone reader can have the key itself.
+		held := m.current.Load().get(key)
+		ask.always = m.getting.Add(1) == 1 && (held == nil || len(held.value) < conn.LargeBytes)
+		defer m.getting.Add(-1)
+	}
+	s, state, err := m.read(ctx, key, opts, ask)
 	if err != nil {
 		return GetResponse{}, err
 	}
@@ -68,7 +77,7 @@ func (m *Mirror) Get(ctx context.Context, key string, opts ReadOptions) (GetResp
 
 // List returns copies of the keys under prefix, which must start with the Mirror's.
 func (m *Mirror) List(ctx context.Context, prefix string, opts ReadOptions) (ListResponse, error) {
-	s, state, err := m.read(ctx, prefix, opts, func() (*snapshot, error) { return m.list(ctx, prefix) })
+	s, state, err := m.read(ctx, prefix, opts, m.listing(ctx, prefix))
 	if err != nil {
 		return ListResponse{}, err
 	}
@@ -83,11 +92,11 @@ func (m *Mirror) List(ctx context.Context, prefix string, opts ReadOptions) (Lis
 func (m *Mirror) Count(ctx context.Context, prefix string, opts ReadOptions) (CountResponse, error) {
 	var counted store.ListResponse
 	var remote *snapshot
-	s, state, err := m.read(ctx, prefix, opts, func() (_ *snapshot, err error) {
+	s, state, err := m.read(ctx, prefix, opts, source{fetch: func(int64) (_ *snapshot, err error) {
 		counted, err = m.store.List(ctx, prefix, store.ListOptions{Limit: 1, KeysOnly: true})
 		remote = newSnapshot(0, counted.Revision)
 		return remote, err
-	})
+	}})
 	if err != nil {
 		return CountResponse{}, err
 	}
@@ -101,16 +110,35 @@ func (m *Mirror) Count(ctx context.Context, prefix string, opts ReadOptions) (Co
 	return response, nil
 }
 
-// read returns the snapshot from which to answer a read of key. That is what
-// fromEtcd returns if the copy cannot serve a consistent one.
-func (m *Mirror) read(ctx context.Context, key string, opts ReadOptions, fromEtcd func() (*snapshot, error)) (s *snapshot, _ State, err error) {
+// source says how a consistent read is answered from etcd, if the copy cannot serve it.
+type source struct {
+	fetch  func(leastRevision int64) (*snapshot, error)
+	always bool // it costs no more than asking whether the copy is current
+	costly bool // it is a list
+}
+
+func (m *Mirror) listing(ctx context.Context, prefix string) source {
+	return source{costly: true, fetch: func(revision int64) (*snapshot, error) { return m.sharedList(ctx, prefix, revision) }}
+}
+
+// read returns the snapshot from which to answer a read of key.
+func (m *Mirror) read(ctx context.Context, key string, opts ReadOptions, etcd source) (s *snapshot, _ State, err error) {
 	switch {
 	case !strings.HasPrefix(key, m.prefix):
-		err = fmt.Errorf("%w: %.256q is outside it", store.ErrInvalid, key)
+		err = fault.Invalid("%s is outside it", fault.Key(key))
 	case opts.MinRevision < 0:
 		err = fault.CheckRevision(opts.MinRevision)
+	case m.ctx.Err() != nil:
 	case opts.Consistent:
-		s, err = m.consistent(ctx, fromEtcd)
+		var revision int64
+		if !etcd.always && (etcd.costly || !m.parts.Cluster.Proxied()) {
+			s, revision, err = m.consistent(ctx, etcd.costly)
+		}
+		if s == nil && err == nil {
+			s, err = etcd.fetch(revision)
+		}
+	case opts.MinRevision > max(m.current.Load().revision, m.newest()):
+		_, _ = m.revisions.Do(ctx, struct{}{}) // to learn whether it is worth asking for; await says what is wrong
 	}
 	if err == nil && (s == nil || s.revision < opts.MinRevision) {
 		s, err = m.await(ctx, opts.MinRevision, opts.Consistent)
@@ -129,7 +157,9 @@ func (m *Mirror) await(ctx context.Context, revision int64, verified bool) (*sna
 		if s.revision >= revision && (s.isVerified() || !verified) {
 			return s, nil
 		}
-		m.store.RequestProgress(revision)
+		if revision <= m.newest() { // or else it would be asked for in vain
+			m.parts.Watches.RequestProgress(watch.Mirror, revision)
+		}
 		if err := m.wait(ctx, s.replaced); err != nil && ctx.Err() != nil {
 			return nil, fmt.Errorf("at revision %d, waiting for %d: %w", s.revision, revision, err)
 		} else if err != nil {
@@ -138,6 +168,8 @@ func (m *Mirror) await(ctx context.Context, revision int64, verified bool) (*sna
 	}
 	return nil, context.Cause(m.ctx)
 }
+
+func (m *Mirror) newest() int64 { return m.parts.Cluster.History().Epoch().Newest() }
 
 // wait returns nil once event is closed, or else why that will not happen.
 func (m *Mirror) wait(ctx context.Context, event <-chan struct{}) error {

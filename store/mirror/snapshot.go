@@ -6,6 +6,7 @@ import (
 	"iter"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/google/btree"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -65,6 +66,10 @@ type snapshot struct {
 	// has broken.
 	verifiedIn *conn.Epoch
 
+	// views is nil unless it stands in for the copy. It then has each View's decoding of it.
+	views *sync.Map
+
+	listed   int64         // the seq of the list that it comes from
 	seq      int64         // grows when the tree changes, which progress alone does not do
 	changed  chan struct{} // closed when a snapshot with a later seq is published
 	replaced chan struct{} // closed when any later snapshot is

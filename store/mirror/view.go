@@ -1,6 +1,7 @@
 package mirror
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -28,6 +29,7 @@ type View[T any] struct {
 	mirror  *Mirror
 	current atomic.Pointer[contents[T]]
 
+	past       past[T]
 	publishing sync.Mutex
 	failures   chan struct{} // wakes retry
 
@@ -48,31 +50,44 @@ func NewView[T any](m *Mirror, c *resource.Collection[T], indexes Indexes[T]) (*
 		}
 	}
 	ctx, stop := context.WithCancel(context.Background())
-	s, _, err := m.read(ctx, c.Prefix(), ReadOptions{}, nil)
+	s, _, err := m.read(ctx, c.Prefix(), ReadOptions{}, source{})
 	if err != nil {
 		stop()
 		return nil, err
 	}
 	v := &View[T]{mirror: m, failures: make(chan struct{}, 1), stop: stop, stopped: make(chan struct{})}
-	v.current.Store(newContents(c, maps.Clone(indexes)).at(s))
+	needed, release := m.backlog.pin(s.seq)
+	first := newContents(c, maps.Clone(indexes)).at(s)
+	first.position = v.past.restart(s.revision)
+	v.current.Store(first)
 	go func() {
 		defer close(v.stopped)
 		var retrying sync.WaitGroup
 		retrying.Go(func() { v.retry(ctx) })
-		v.follow(ctx)
+		v.follow(ctx, needed)
+		release()
 		stop()
 		retrying.Wait()
 	}()
 	return v, nil
 }
 
-func (v *View[T]) follow(ctx context.Context) {
+func (v *View[T]) follow(ctx context.Context, reached *atomic.Int64) {
 	for c := v.current.Load(); ; {
 		s, changes, err := v.mirror.next(ctx, c.source, c.collection.Prefix())
 		if err != nil {
 			return // it or the Mirror has stopped
 		}
-		c = v.publish(func(old *contents[T]) *contents[T] { return old.after(s, changes) })
+		c = v.publish(func(old *contents[T]) *contents[T] {
+			next, r := old.with(s, changes, old.decode)
+			if s.seq == old.source.seq+1 && s.listed == old.source.listed {
+				next.position = v.past.add(r)
+			} else { // the changes are those of several revisions
+				next.position = v.past.restart(s.revision)
+			}
+			return next
+		})
+		reached.Store(s.seq)
 	}
 }
 
@@ -117,7 +132,10 @@ func (v *View[T]) retry(ctx context.Context) {
 					if old.source.get(e.key) == e { // or else it has changed meanwhile
 						changes = []change{{after: e}}
 					}
-					return old.with(old.source, changes, func(*entry) *item[T] { return decoded })
+					next, r := old.with(old.source, changes, func(*entry) *item[T] { return decoded })
+					r.redecoded = true
+					next.position = v.past.add(r)
+					return next
 				})
 			}
 		}
@@ -129,6 +147,16 @@ func (v *View[T]) Close() {
 	v.closed.Store(true)
 	v.stop()
 	<-v.stopped
+}
+
+// err says why the View has stopped, or returns nil.
+func (v *View[T]) err() error {
+	select {
+	case <-v.stopped:
+		return cmp.Or(context.Cause(v.mirror.ctx), ErrClosed)
+	default:
+		return nil
+	}
 }
 
 // Read returns the objects at one revision, which is no older than what the Mirror
@@ -147,16 +175,12 @@ func (v *View[T]) read(ctx context.Context, opts ReadOptions) (*Snapshot[T], err
 		return nil, v.mirror.annotate(ErrClosed)
 	}
 	prefix := v.current.Load().collection.Prefix()
-	var remote *snapshot
-	s, state, err := v.mirror.read(ctx, prefix, opts, func() (_ *snapshot, err error) {
-		remote, err = v.mirror.list(ctx, prefix)
-		return remote, err
-	})
+	s, state, err := v.mirror.read(ctx, prefix, opts, v.mirror.listing(ctx, prefix))
 	if err != nil {
 		return nil, err
 	}
-	if s == remote {
-		return &Snapshot[T]{state, v.current.Load().at(remote)}, nil
+	if s.views != nil {
+		return &Snapshot[T]{state, v.decoded(s)}, nil
 	}
 	for {
 		c := v.current.Load()
@@ -174,4 +198,10 @@ func (v *View[T]) read(ctx context.Context, opts ReadOptions) (*Snapshot[T], err
 			}
 		}
 	}
+}
+
+// decoded returns the contents of a list from etcd, which are made once for all its readers.
+func (v *View[T]) decoded(s *snapshot) *contents[T] {
+	once, _ := s.views.LoadOrStore(v, sync.OnceValue(func() *contents[T] { return v.current.Load().at(s) }))
+	return once.(func() *contents[T])()
 }

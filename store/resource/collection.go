@@ -32,6 +32,12 @@ type Config[T any] struct {
 	// Schema, if not nil, tells Apply which lists merge by key, and which objects
 	// are one field. Without it, a list is one field unless its items have owners.
 	Schema *typed.ParseableType
+	// Admit, if not nil, sees every write of one object before it is sent, whichever call
+	// made it, in a transaction or a dry run too. old is nil for a create, and next for a
+	// delete. It may change next.Value. Its error refuses the write, and stays in the chain.
+	// It may run more than once for a write, and must be safe for concurrent use. An object
+	// that cannot be decoded cannot be shown to it, and so cannot be replaced or deleted.
+	Admit func(old, next *Object[T]) error
 }
 
 // Codec turns values into stored bytes and back. It must be safe for
@@ -89,7 +95,7 @@ func New[T any](s *store.Store, cfg Config[T]) (*Collection[T], error) {
 		err = cmp.Or(err, checkSegment("namespace", cfg.DefaultNamespace))
 	}
 	if err != nil {
-		return nil, fmt.Errorf("resource %q: %w", cfg.Resource, err)
+		return nil, fmt.Errorf("resource %.256q: %w", cfg.Resource, err)
 	}
 	prefix := strings.TrimSuffix(cfg.Root, "/") + "/" + cfg.Resource + "/"
 	return &Collection[T]{store: s, cfg: cfg, prefix: prefix, of: object.NewType[T](cfg.Codec, cfg.Schema)}, nil
@@ -174,5 +180,5 @@ func (c *Collection[T]) annotate(verb string, ref Ref, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("%s %s %q: %w", verb, c.cfg.Resource, ref, err)
+	return fmt.Errorf("%s %s %s: %w", verb, c.cfg.Resource, fault.Key(ref.String()), err)
 }

@@ -89,7 +89,7 @@ func (d *Discovery) Register(ctx context.Context, descriptor Descriptor) error {
 		d.registered.Store(new(time.Now()))
 	}
 	if err != nil {
-		return fmt.Errorf("register resource %q: %w", descriptor.fullName(), err)
+		return fmt.Errorf("register resource %.256q: %w", descriptor.fullName(), err)
 	}
 	return nil
 }
@@ -112,13 +112,13 @@ func (d *Discovery) Resolve(ctx context.Context, name string) (Descriptor, error
 				return descriptor, nil
 			}
 			if !c.asked.Before(began) {
-				return Descriptor{}, fmt.Errorf("resolve resource %q: %w", name, err)
+				return Descriptor{}, fmt.Errorf("resolve resource %.256q: %w", name, err)
 			}
 		}
 		var err error
 		c, err = d.load(ctx)
 		if err != nil {
-			return Descriptor{}, fmt.Errorf("resolve resource %q: %w", name, err)
+			return Descriptor{}, fmt.Errorf("resolve resource %.256q: %w", name, err)
 		}
 	}
 }

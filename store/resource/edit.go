@@ -32,6 +32,21 @@ func (c *Collection[T]) direct(ctx context.Context) editor {
 	}
 }
 
+// creating returns the editor for a write that expects no object, and so need not read first.
+func (c *Collection[T]) creating(ctx context.Context) editor {
+	return func(key string, guards []txn.Guard, change func(*mvccpb.KeyValue) (*store.Edit, error)) (int64, error) {
+		edit, err := change(nil)
+		if err != nil {
+			return 0, err
+		}
+		put, err := c.store.OptimisticPut(ctx, key, edit.Value, 0, store.PutOptions{Guards: guards, TTL: edit.TTL, LeaseID: edit.LeaseID})
+		if err == nil && !put.Succeeded {
+			err = ErrAlreadyExists
+		}
+		return put.Revision, err
+	}
+}
+
 // record is the object that a write finds.
 type record struct {
 	object.Stored
@@ -64,11 +79,14 @@ func (c *Collection[T]) write(edit editor, verb string, ref Ref, opts WriteOptio
 	written.Revision, err = edit(key, opts.Guards, func(current *mvccpb.KeyValue) (*store.Edit, error) {
 		old := c.record(ref, current)
 		data, err := next(old)
+		if err == nil {
+			data, err = c.admit(old, data)
+		}
+		if err == nil {
+			written.Value, err = c.readBack(data)
+		}
 		if err != nil {
 			return nil, err
-		}
-		if written.Value, err = c.of.Decode(data); err != nil {
-			return nil, fault.Invalid("the result could not be read back: %w", object.Redact(err))
 		}
 		if opts.DryRun || old.isAlready(data, opts) {
 			return nil, nil
@@ -80,6 +98,14 @@ func (c *Collection[T]) write(edit editor, verb string, ref Ref, opts WriteOptio
 		return Object[T]{}, c.annotate(verb, ref, err)
 	}
 	return written, nil
+}
+
+func (c *Collection[T]) readBack(data []byte) (T, error) {
+	value, err := c.of.Decode(data)
+	if err != nil {
+		err = fault.Invalid("the result could not be read back: %w", object.Redact(err))
+	}
+	return value, err
 }
 
 // checkExpiry does what the Store would, so that a dry run does it too.

@@ -71,9 +71,9 @@ type DecodeError struct {
 
 func (e *DecodeError) Error() string {
 	if _, ok := errors.AsType[transformerError](e.Err); ok {
-		return fmt.Sprintf("cannot decode %q: the transformer failed: %v", e.Key, object.Redact(errors.Unwrap(e.Err)))
+		return fmt.Sprintf("cannot decode %s: the transformer failed: %v", fault.Key(e.Key), object.Redact(errors.Unwrap(e.Err)))
 	}
-	return fmt.Sprintf("cannot decode %q: %v", e.Key, object.Redact(e.Err))
+	return fmt.Sprintf("cannot decode %s: %v", fault.Key(e.Key), object.Redact(e.Err))
 }
 
 // Unwrap returns Err.

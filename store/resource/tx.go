@@ -1,10 +1,12 @@
 package resource
 
 import (
+	"cmp"
 	"errors"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
+	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/hidden"
 	"github.com/modrev-kv/modrev/internal/transact"
 	"github.com/modrev-kv/modrev/store"
@@ -55,6 +57,25 @@ func (t Tx[T]) get(key string) (*mvccpb.KeyValue, error) {
 
 // Lookup is Get for an object that may be absent, which is then no error.
 func (t Tx[T]) Lookup(ref Ref) (object Object[T], found bool, err error) { return ifFound(t.Get(ref)) }
+
+// List returns the objects of a namespace or of all, as store.Tx.List does the keys. Limit,
+// Continue and Revision are ErrInvalid. If some cannot be decoded, it returns the others,
+// and an error that is a *DecodeError for each.
+func (t Tx[T]) List(opts ListOptions) ([]Object[T], error) {
+	prefix, err := t.c.scope(opts.Namespace, opts.AllNamespaces)
+	if opts.untyped() != (store.ListOptions{}) {
+		err = fault.Invalid("a transaction lists whole ranges, at its own revision")
+	}
+	if err := cmp.Or(err, t.tx.RequireStore(hidden.Of(t.c.store))); err != nil {
+		return nil, t.c.annotateScope("list", err)
+	}
+	var page Page[T]
+	kvs, err := t.tx.List(prefix)
+	for _, kv := range kvs {
+		t.c.addToPage(&page, kv, func(Object[T]) bool { return true })
+	}
+	return page.Objects, t.c.annotateScope("list", cmp.Or(err, fault.LeftOut(page.Undecodable)))
+}
 
 // Create adds an object, or fails with ErrAlreadyExists.
 func (t Tx[T]) Create(ref Ref, value T, opts WriteOptions) (Object[T], error) {

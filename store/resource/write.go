@@ -38,7 +38,10 @@ type DeleteOptions struct {
 
 // Create stores a new object, or fails with ErrAlreadyExists.
 func (c *Collection[T]) Create(ctx context.Context, ref Ref, value T, opts WriteOptions) (Object[T], error) {
-	return c.create(c.direct(ctx), ref, value, opts)
+	if opts.DryRun {
+		return c.create(c.direct(ctx), ref, value, opts)
+	}
+	return c.create(c.creating(ctx), ref, value, opts)
 }
 
 func (c *Collection[T]) create(edit editor, ref Ref, value T, opts WriteOptions) (Object[T], error) {
@@ -107,7 +110,10 @@ func (c *Collection[T]) delete(edit editor, ref Ref, opts DeleteOptions) error {
 	ref, key, err := c.locate(ref)
 	if err == nil {
 		_, err = edit(key, opts.Guards, func(current *mvccpb.KeyValue) (*store.Edit, error) {
-			if err := c.require(current, opts.Revision); err != nil || opts.DryRun {
+			if err := c.require(current, opts.Revision); err != nil {
+				return nil, err
+			}
+			if err := c.consult(current, nil); err != nil || opts.DryRun {
 				return nil, err
 			}
 			return &store.Edit{Delete: true}, nil
@@ -118,11 +124,16 @@ func (c *Collection[T]) delete(edit editor, ref Ref, opts DeleteOptions) error {
 
 // DeleteNamespace is the Store's DeletePrefix for the Collection's objects in one
 // namespace. That must be named: the empty one is not taken for the default.
+// With Config.Admit it lists them first, and deletes none unless that admits all.
 func (c *Collection[T]) DeleteNamespace(ctx context.Context, namespace string, opts store.DeletePrefixOptions) (store.DeletePrefixResponse, error) {
 	prefix, err := c.scope(namespace, false)
 	if err := cmp.Or(err, checkSegment("namespace", namespace)); err != nil {
 		return store.DeletePrefixResponse{}, c.annotateScope("delete", err)
 	}
-	response, err := c.store.DeletePrefix(ctx, prefix, opts)
+	remove := c.store.DeletePrefix
+	if c.cfg.Admit != nil {
+		remove = c.deleteAdmitted
+	}
+	response, err := remove(ctx, prefix, opts)
 	return response, c.annotateScope("delete", err)
 }

@@ -9,6 +9,8 @@ const (
 	// Patience is how long a call without a deadline waits on a connection that
 	// shows no life.
 	Patience = 30 * time.Second
+	// patientWriteLasts is more than the 7 s for which etcd works on a write.
+	patientWriteLasts = 10 * time.Second
 	// electionGrace lets a new leader commit what it inherited.
 	electionGrace = 200 * time.Millisecond
 	// uploadPerRoundTrip is half of HTTP/2's smallest window. It tells how long
@@ -32,6 +34,7 @@ const (
 type Call struct {
 	Kind            Kind
 	Unary           bool
+	Patient         bool      // it is a write that cannot be sent again, and is better waited for
 	Began, Deadline time.Time // Deadline is zero if there is none
 }
 
@@ -42,6 +45,8 @@ func (c *Core) ReasonToAbandon(conn *Conn, call Call) string {
 	switch {
 	case c.Foreign(conn.member):
 		return "the member is of another cluster"
+	case call.Patient && now.Sub(call.Began) < patientWriteLasts && conn.silence(now) != well:
+		return ""
 	case c.shouldMove(conn, call, now), call.Kind == Stream && conn.member.main().behind() && c.best == well:
 		return "the member was set aside"
 	case call.Kind == Write && c.lostInElection(conn, call, now):

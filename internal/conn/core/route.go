@@ -2,6 +2,7 @@ package core
 
 import (
 	"log/slog"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -19,7 +20,8 @@ type Route struct {
 	Problem string
 	// Leaderless holds the members that answer, but have no leader. They can
 	// serve the calls that take no quorum.
-	Leaderless []Choice
+	Leaderless   []Choice
+	OnlyLearners bool // every endpoint is one
 	// Leader is one of Usable, or nil. It saves small reads and writes a hop.
 	Leader *Member
 	// Settled says that Leader is answering promptly.
@@ -60,6 +62,7 @@ func (c *Core) route(now time.Time) Route {
 	}
 	if len(r.Usable) == 0 {
 		r.Problem = c.Problems()
+		r.OnlyLearners = !slices.ContainsFunc(c.members, func(m *Member) bool { return !m.main().learner })
 	}
 	if r.Leader == nil {
 		return r

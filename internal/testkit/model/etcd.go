@@ -87,6 +87,9 @@ func (e *Etcd) Apply(request proto.Message) (proto.Message, error) {
 		if !e.leasesExist(plan) {
 			return nil, rpctypes.ErrGRPCLeaseNotFound
 		}
+		if e.readsTheFuture(plan) {
+			return nil, rpctypes.ErrGRPCFutureRev
+		}
 		reply := e.execute(plan)
 		reply.Header = e.commit()
 		return reply, nil
@@ -170,6 +173,15 @@ func (e *Etcd) leasesExist(p plan) bool {
 		}
 	}
 	return true
+}
+
+func (e *Etcd) readsTheFuture(p plan) bool {
+	for i, op := range p.ops {
+		if op.GetRequestRange().GetRevision() > e.revision || e.readsTheFuture(p.nested[i]) {
+			return true
+		}
+	}
+	return false
 }
 
 func (e *Etcd) execute(p plan) *pb.TxnResponse {

@@ -1,0 +1,207 @@
+package transact
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/rpc"
+	"github.com/modrev-kv/modrev/txn"
+)
+
+const (
+	// flatKeys is how many keys of its ranges a transaction compares one by one.
+	flatKeys = 32
+	// fanOut makes a tree of MaxRangeKeys cost 32 of etcd's 128 operations.
+	fanOut = 8
+)
+
+// request is a transaction in etcd's terms.
+type request struct {
+	txn.Request                 // with the keys whose revisions are known
+	blind       []txn.Write     // the others, which are written whatever they hold
+	compares    []*pb.Compare   // of its ranges
+	ops         []*pb.RequestOp // likewise
+}
+
+// commit writes tx's edits. With errStale, it leaves in tx.snapshot a newer one, or one
+// without a revision.
+func (c *call) commit(ctx context.Context, tx *Tx) (TransactResponse, error) {
+	written := slices.Sorted(maps.Keys(tx.edits))
+	for blind := c.Nests(); ; {
+		// A key that was written without being read still has a lease to keep. Where blindOp
+		// cannot see to that, the key is read.
+		if !blind || len(tx.inRanges) > flatKeys {
+			if err := tx.snapshot.load(ctx, c.Parts.Getter, written...); err != nil {
+				return TransactResponse{}, err
+			}
+		}
+		r, changes := tx.request(written, c.guards)
+		if !changes && len(r.blind) == 0 {
+			return c.check(ctx, tx)
+		}
+		result, changed, err := c.commitWithTTLs(ctx, tx, r)
+		failed, _ := errors.AsType[*txn.GuardError](err)
+		ours := failed != nil && !slices.Contains(c.guards, txn.Guard{Key: failed.Key, ModRevision: failed.Expected})
+		switch unknown := errors.Is(err, fault.ErrOutcomeUnknown); {
+		case ours && unknown: // the guard is ours, so the caller is not told of it
+			return TransactResponse{}, fault.Unknown(fmt.Errorf("%w: an attempt got no answer, and then %s changed", fault.ErrUnavailable, fault.Key(failed.Key)))
+		case unknown:
+			return TransactResponse{}, err
+		case errors.Is(err, rpctypes.ErrTooManyOps) && len(r.blind) > 0:
+			blind = false // which takes one operation less
+			continue
+		}
+		c.claims.finished.Add(1)
+		switch {
+		case ours, errors.Is(err, fault.ErrFutureRevision) && len(r.ops) > 0, err == nil && !result.Succeeded && len(r.compares) > 0:
+			tx.snapshot.revision = 0
+			return TransactResponse{}, errStale
+		case err != nil || result.Succeeded:
+			return TransactResponse{Changed: result.Succeeded && (changes || changed), Revision: result.Revision}, err
+		case tx.advance(r.Writes, result):
+			return TransactResponse{}, errStale
+		}
+	}
+}
+
+// request returns tx as a request, and whether that is sure to change something. The
+// caller's guards come first, so that they are the ones to be reported.
+func (tx *Tx) request(written []string, guards []txn.Guard) (r request, changes bool) {
+	r.Request = txn.Request{Guards: slices.Clone(guards), GetOnFailure: true}
+	read, inRanges := map[string]int64{}, maps.Clone(tx.inRanges)
+	for key := range tx.read {
+		read[key] = tx.snapshot.kvs[key].GetModRevision()
+		delete(inRanges, key)
+	}
+	for _, key := range written {
+		known := tx.snapshot.knows(key)
+		edit, stored := tx.edits[key], tx.snapshot.kvs[key]
+		if changes = changes || stored != nil || !edit.Delete; !known {
+			r.blind = append(r.blind, edit.write(key, nil))
+			continue
+		}
+		r.Writes = append(r.Writes, edit.write(key, stored))
+		delete(read, key)
+		delete(inRanges, key)
+	}
+	// A comparison of a range sees the keys that were created or changed. Those that were
+	// deleted take a comparison each.
+	for s := range tx.scanned {
+		r.compares = append(r.compares, rpc.UnchangedSince(s.prefix, tx.snapshot.revision))
+	}
+	if len(inRanges) <= flatKeys {
+		maps.Copy(read, inRanges)
+	} else {
+		r.ops = append(r.ops, allExist(slices.Sorted(maps.Keys(inRanges))))
+	}
+	for _, key := range slices.Sorted(maps.Keys(read)) {
+		r.Guards = append(r.Guards, txn.Guard{Key: key, ModRevision: read[key]})
+	}
+	return r, changes
+}
+
+// allExist returns an operation that fails its whole transaction, before anything is written,
+// unless all of keys exist. etcd limits the operations along one path through nested
+// transactions, and not their sum, so a tree has room for thousands. A nested comparison that
+// is lost does not stop its parent, but the read of a future revision which then follows does.
+func allExist(keys []string) *pb.RequestOp {
+	node := &pb.TxnRequest{}
+	if len(keys) > fanOut {
+		for part := range slices.Chunk(keys, (len(keys)+fanOut-1)/fanOut) {
+			node.Success = append(node.Success, allExist(part))
+		}
+		return rpc.TxnOp(node)
+	}
+	for _, key := range keys {
+		node.Compare = append(node.Compare, exists([]byte(key)))
+	}
+	node.Failure = []*pb.RequestOp{rpc.RangeOp(&pb.RangeRequest{Key: []byte(keys[0]), Revision: math.MaxInt64})}
+	return rpc.TxnOp(node)
+}
+
+func exists(key []byte) *pb.Compare {
+	c := rpc.ModRevisionIs(key, 0)
+	c.Result = pb.Compare_GREATER
+	return c
+}
+
+// blindOp returns the operation for a key that was not read. etcd can keep the lease of a
+// key that exists, and refuses to for one that does not.
+func blindOp(w txn.Write, keepLease bool) *pb.RequestOp {
+	key := []byte(w.Key)
+	put := rpc.PutOp(&pb.PutRequest{Key: key, Value: w.Value, Lease: int64(w.LeaseID)})
+	switch {
+	case w.Delete:
+		return rpc.DeleteOp(key)
+	case keepLease:
+		keep := rpc.PutOp(&pb.PutRequest{Key: key, Value: w.Value, IgnoreLease: true})
+		return rpc.TxnOp(&pb.TxnRequest{Compare: []*pb.Compare{exists(key)}, Success: []*pb.RequestOp{keep}, Failure: []*pb.RequestOp{put}})
+	default:
+		return put
+	}
+}
+
+// advance moves the snapshot to where a comparison was lost, and reports whether
+// a key that was read has changed. That needs no request: the guards held, and
+// the result has the other keys.
+func (tx *Tx) advance(writes []txn.Write, lost txn.Result) (stale bool) {
+	tx.snapshot.revision = lost.Revision
+	clear(tx.snapshot.ranges)
+	maps.DeleteFunc(tx.snapshot.kvs, func(key string, _ *mvccpb.KeyValue) bool { return !tx.read[key] })
+	for i, w := range writes {
+		tx.snapshot.kvs[w.Key] = lost.Current[i]
+		stale = stale || tx.read[w.Key] && lost.Current[i].GetModRevision() != w.ExpectedRevision
+	}
+	return stale
+}
+
+// commitWithTTLs gives pooled leases to the writes that have a TTL. etcd does not say which
+// lease it could not find, so then all of them are replaced. deleted says whether a blind
+// delete found its key.
+func (c *call) commitWithTTLs(ctx context.Context, tx *Tx, r request) (_ txn.Result, deleted bool, _ error) {
+	const maxReplacements = 2
+	var doubted []clientv3.LeaseID
+	for replaced := 0; ; replaced++ {
+		var used []clientv3.LeaseID
+		for _, writes := range [][]txn.Write{r.Writes, r.blind} {
+			for i := range writes {
+				if err := c.setLease(ctx, &writes[i], tx.edits[writes[i].Key].TTL, doubted, &used); err != nil {
+					return txn.Result{}, false, err
+				}
+			}
+		}
+		ops := slices.Clone(r.ops)
+		for _, w := range r.blind {
+			ops = append(ops, blindOp(w, new(tx.edits[w.Key]).leaseChoices() == 0))
+		}
+		result, responses, err := c.Parts.Committer.CommitWith(ctx, r.Request, r.compares, ops, c.Sharing)
+		if !errors.Is(err, fault.ErrLeaseNotFound) || errors.Is(err, fault.ErrOutcomeUnknown) || len(used) == 0 || replaced == maxReplacements {
+			return result, slices.ContainsFunc(responses, func(r *pb.ResponseOp) bool { return r.GetResponseDeleteRange().GetDeleted() > 0 }), err
+		}
+		doubted = append(doubted, used...)
+	}
+}
+
+func (c *call) setLease(ctx context.Context, w *txn.Write, ttl time.Duration, doubted []clientv3.LeaseID, used *[]clientv3.LeaseID) error {
+	if ttl == 0 {
+		return nil
+	}
+	return c.UseLease(ctx, ttl, func(id clientv3.LeaseID) error {
+		if slices.Contains(doubted, id) {
+			return fault.ErrLeaseNotFound
+		}
+		w.LeaseID, *used = id, append(*used, id)
+		return nil
+	})
+}
