@@ -14,7 +14,7 @@ LINT := $(BIN)/golangci-lint-$(LINT_VERSION)
 APIDIFF_VERSION := v0.0.0-20261211212107-2c960c75c82f
 
 .PHONY: help demo quick test lint bench bench-apiserver soak fuzz compat compat-etcd compat-kubernetes
-.PHONY: kube-apiserver bench-kube-apiserver kube-apiserver-builds interop apicheck
+.PHONY: kube-apiserver bench-kube-apiserver kube-apiserver-builds interop apicheck etcd-suite
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-21s %s\n", $$1, $$2 }' Makefile
@@ -46,6 +46,9 @@ lint: $(LINT) ## gofmt, go mod tidy and golangci-lint
 $(LINT):
 	GOBIN=$(BIN) go install -race=false github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
 	mv $(BIN)/golangci-lint $@
+
+etcd-suite: ## etcd's own clientv3 tests on NewClient; CLIENT=etcd runs them on etcd's client
+	.ci/etcd-suite $(ARGS)
 
 bench: ## modrev-bench and the other benchmarks; results in out/bench
 	go run ./bench/modrev-bench -out out/bench $(ARGS)

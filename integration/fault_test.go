@@ -20,7 +20,9 @@ import (
 	"github.com/anishathalye/porcupine"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/store"
@@ -131,6 +133,7 @@ func during(t *testing.T, c *etcdtest.Cluster, seed uint64, clients int, client 
 type recorder struct {
 	id      int
 	store   *store.Store
+	client  *clientv3.Client // if not nil, it makes the Gets and the plain writes
 	history *history
 	known   [historyKeys]*mvccpb.KeyValue
 	puts    int
@@ -146,6 +149,12 @@ func (r *recorder) read(ctx context.Context, key int, all bool) {
 				return
 			}
 		}
+	} else if r.client != nil {
+		response, err := r.client.Get(ctx, historyKey(key))
+		if err != nil {
+			return
+		}
+		kvs = response.Kvs
 	} else if response, err := r.store.Get(ctx, historyKey(key), store.GetOptions{}); err != nil {
 		return
 	} else if response.KV != nil {
@@ -179,6 +188,16 @@ func (r *recorder) write(ctx context.Context, random *rand.Rand, keys []int) {
 	}
 	called := r.history.now()
 	switch w := writes[0]; {
+	case r.client != nil:
+		var compares []clientv3.Cmp
+		var ops []clientv3.Op
+		for _, w := range writes {
+			compares = append(compares, clientv3.Compare(clientv3.ModRevision(w.Key), "=", w.ExpectedRevision))
+			ops = append(ops, map[bool]clientv3.Op{true: clientv3.OpDelete(w.Key), false: clientv3.OpPut(w.Key, string(w.Value))}[w.Delete])
+		}
+		response, err := r.client.Txn(store.MarkUnknownOutcomes(ctx)).If(compares...).Then(ops...).Commit()
+		reply := (*pb.TxnResponse)(response)
+		o.verdict, o.revision = verdictOf(reply.GetSucceeded(), err), reply.GetHeader().GetRevision()
 	case len(writes) > 1:
 		result, err := r.store.Commit(ctx, txn.Request{Writes: writes})
 		o.verdict, o.revision = verdictOf(result.Succeeded, err), result.Revision
@@ -228,9 +247,13 @@ func checkWritesUnderFaults(t *testing.T, seed uint64, receipts bool, opt store.
 	viaFollowers := c.Config()
 	viaFollowers.Endpoints = viaFollowers.Endpoints[1:]
 	stores, h := []*store.Store{s, s, s, open(t, viaFollowers, opt)}, &history{began: time.Now()}
+	client := newClient(t, c.Config(), opt)
 
 	during(t, c, seed, 8, func(running context.Context, id int, random *rand.Rand) {
 		r := recorder{id: id, store: stores[id%len(stores)], history: h}
+		if id%3 == 0 {
+			r.client = client
+		}
 		for running.Err() == nil {
 			// With receipts, a deadline that outlasts the fault must be enough.
 			timeout := patience

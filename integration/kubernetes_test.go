@@ -141,7 +141,7 @@ func TestKubernetesTellsUnknownOutcomesOnRequest(t *testing.T) {
 	assert.Equal(t, rpctypes.ErrLeaseNotFound, err)
 }
 
-func TestKubernetesClientUsesOnlyTheStoresConnection(t *testing.T) {
+func TestKubernetesClientUsesTheStoresConnection(t *testing.T) {
 	c, _ := start(t, etcdtest.WithTLS(), etcdtest.WithAuth())
 	spy, cfg := spyOn(c.Config())
 	s := open(t, cfg)
@@ -172,7 +172,6 @@ func TestKubernetesClientUsesOnlyTheStoresConnection(t *testing.T) {
 	status, err := client.Status(ctx, client.Endpoints()[0])
 	require.NoError(t, err)
 	assert.True(t, strings.HasPrefix(status.Version, "3."))
-	assert.Equal(t, "IDLE", client.ActiveConnection().GetState().String())
 
 	require.NoError(t, client.Close())
 	require.Error(t, second(client.Kubernetes.Get(ctx, "/w", kubernetes.GetOptions{})))

@@ -29,8 +29,16 @@ func TestMain(m *testing.M) {
 	// clientv3 can deadlock in these when it is closed just after a watch was
 	// refused, as the client inside a grpc-proxy sometimes is.
 	const stream = "go.etcd.io/etcd/client/v3.(*watchGRPCStream)."
-	goleak.VerifyTestMain(m,
-		goleak.IgnoreAnyFunction(stream+"close"), goleak.IgnoreAnyFunction(stream+"run.func1"), goleak.IgnoreAnyFunction(stream+"serveSubstream.func1"))
+	// etcd never closes the client with which it serves the Lock call.
+	const lessor, server = "go.etcd.io/etcd/client/v3.(*lessor).", "go.etcd.io/etcd/server/v3/"
+	var ignored []goleak.Option
+	for _, function := range []string{
+		stream + "close", stream + "run.func1", stream + "serveSubstream.func1", lessor + "deadlineLoop", lessor + "sendKeepAliveLoop",
+		server + "proxy/grpcproxy/adapter.(*chanStream).RecvMsg", server + "proxy/grpcproxy/adapter.newPipeStream.func1",
+	} {
+		ignored = append(ignored, goleak.IgnoreAnyFunction(function))
+	}
+	goleak.VerifyTestMain(m, ignored...)
 }
 
 // patience bounds a wait for something that must happen.

@@ -12,7 +12,7 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// Option configures Open. The zero Option does nothing.
+// Option configures Open and NewClient. The zero Option does nothing.
 type Option struct{ apply func(*settings) error }
 
 type settings struct {
@@ -46,7 +46,7 @@ func WithSharedRevisions() Option {
 // WithSharedRevisionsAcross is WithSharedRevisions, but two writes of one group
 // never share a revision. A watcher of one group therefore sees what it would
 // without sharing, which makes this safe under a Kubernetes API server if each
-// resource is within one group. It applies to writes through Kubernetes() too.
+// resource is within one group. It applies to writes through etcd's client types too.
 //
 // group is called for each key that is written, concurrently, and must always
 // give the same answer. A request that writes in several groups claims them all.

@@ -75,7 +75,6 @@ func (b *Backend) Close() {
 // NewStorage is storagebackend/factory.Create on the Backend's Store, so it
 // ignores cfg.Transport. The storage has no watch cache.
 func (b *Backend) NewStorage(cfg storagebackend.ConfigForResource, newFunc, newListFunc func() runtime.Object, resourcePrefix string) (storage.Interface, factory.DestroyFunc, error) {
-	// A client for each resource, so that one's watches share a stream with no other's.
 	client, err := b.store.Kubernetes()
 	if err != nil {
 		return nil, nil, err

@@ -109,7 +109,7 @@ func (c *Cluster) begin(ctx context.Context, t traffic, token *string) (*call, *
 	if failure != nil {
 		return nil, failure
 	}
-	call := &call{Call: core.Call{Kind: t.kind, Unary: t.unary(), Patient: t.patient, Began: time.Now()}, traffic: t, token: token}
+	call := &call{Call: core.Call{Kind: t.kind, Unary: t.unary(), Patient: t.patient, Resendable: t.resendable, Began: time.Now()}, traffic: t, token: token}
 	call.Deadline, _ = ctx.Deadline()
 	if failure := c.place(ctx, call, m, r.patience(m)); failure != nil {
 		return nil, failure
@@ -164,7 +164,7 @@ func (c *Cluster) explain(ctx context.Context, call *call, err error) *fault.Err
 		failure.Transient = true
 	case errors.Is(failure, rpctypes.ErrNoLeader):
 		c.noteFailure(call.conn, err)
-		if requiresLeader(ctx) && c.route.Load().failure != nil {
+		if RequiresLeader(ctx) && c.route.Load().failure != nil {
 			failure.Transient = false // the caller asked not to wait for an election
 		} else if call.traffic.watch {
 			return fault.Unavailable("the member has no leader") // clientv3 would not resume after etcd's words

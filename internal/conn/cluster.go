@@ -24,6 +24,7 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/connectivity"
 
 	"github.com/modrev-kv/modrev/internal/conn/core"
 	"github.com/modrev-kv/modrev/internal/fault"
@@ -159,6 +160,13 @@ func (c *Cluster) Nests() bool { return c.route.Load().nests }
 func (c *Cluster) Leaderless() bool {
 	r := c.route.Load()
 	return len(r.usable) == 0 && len(r.leaderless) > 0
+}
+
+// State says in gRPC's terms whether any member can be reached. changed is closed when
+// that is no longer so.
+func (c *Cluster) State() (_ connectivity.State, changed <-chan struct{}) {
+	r := c.route.Load()
+	return r.state, r.stateChanged
 }
 
 // ID returns that of the chosen cluster, or 0 if no member has told it.

@@ -5,6 +5,7 @@ import (
 	"math"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials"
@@ -23,18 +24,22 @@ const (
 	wideWindow = 16 << 20
 )
 
+// MessageLimits returns the sizes of the largest request and reply under cfg.
+func MessageLimits(cfg clientv3.Config) (send, receive int) {
+	return cmp.Or(cfg.MaxCallSendMsgSize, defaultSendLimit), cmp.Or(cfg.MaxCallRecvMsgSize, math.MaxInt32)
+}
+
 func dial(c *conn) (*grpc.ClientConn, error) {
 	m, cfg := c.member, c.member.cluster.cfg
 	transport := insecure.NewCredentials()
 	if m.secure {
 		transport = credentials.NewTLS(cfg.TLS)
 	}
+	send, receive := MessageLimits(cfg)
 	opts := []grpc.DialOption{
 		grpc.WithTransportCredentials(meteredCredentials{transport, &c.meter, &m.streamLimit}),
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: max(cfg.DialTimeout, minConnectTimeout)}),
-		grpc.WithDefaultCallOptions(
-			grpc.MaxCallSendMsgSize(cmp.Or(cfg.MaxCallSendMsgSize, defaultSendLimit)),
-			grpc.MaxCallRecvMsgSize(cmp.Or(cfg.MaxCallRecvMsgSize, math.MaxInt32))),
+		grpc.WithDefaultCallOptions(grpc.MaxCallSendMsgSize(send), grpc.MaxCallRecvMsgSize(receive)),
 	}
 	// Where large and small messages mix, gRPC sizes the windows to the link, so
 	// that little queues ahead of a small one. Elsewhere a wide, fixed window

@@ -2,11 +2,13 @@ package conn
 
 import (
 	"context"
+	"log/slog"
 	"net"
 	"net/http"
 	"net/netip"
 	"net/url"
 	"slices"
+	"strings"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -51,8 +53,71 @@ func (c *Cluster) removeMembers(gone func(*member) bool) {
 			return false
 		}
 		c.core.RemoveMember(m.state)
-		c.workers.Go(func() { m.close(fault.Unavailable("the member's address is no longer in use")) })
+		healthy := m.state.Problem() == ""
+		c.workers.Go(func() { m.retire(healthy) })
 		return true
+	})
+}
+
+// retire closes a member that has been removed. If it is healthy, its calls may end first,
+// except for those that go on elsewhere at no cost.
+func (m *member) retire(healthy bool) {
+	cause := fault.Unavailable("the member's address is no longer in use")
+	defer m.close(cause)
+	for ticks := time.Tick(core.Tick); healthy && m.cancelResumable(cause) > 0; {
+		select {
+		case <-ticks:
+		case <-m.cluster.ctx.Done():
+			return
+		}
+	}
+}
+
+// cancelResumable makes m refuse new calls, and returns how many are left to wait for.
+func (m *member) cancelResumable(cause *fault.Error) (left int) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.closed = cause
+	for _, conn := range m.conns {
+		for call := range conn.calls {
+			if call.traffic.watch || call.traffic.renewal || call.Kind == core.SmallRead {
+				call.cancel(cause)
+			} else {
+				left++
+			}
+		}
+	}
+	return left
+}
+
+// SetEndpoints replaces the endpoints. As in clientv3, the new ones use TLS if the old
+// ones did. It logs and leaves out those that are not valid, and changes nothing if that is all.
+func (c *Cluster) SetEndpoints(texts []string) {
+	c.update(func(now time.Time) {
+		var wanted []endpoint
+		for _, text := range texts {
+			e, err := parseEndpoint(text, c.members[0].secure)
+			if err != nil {
+				c.log.write(core.Log{Level: slog.LevelWarn, Message: "etcd endpoint left out", Attrs: []slog.Attr{slog.Any("reason", err)}})
+				continue
+			}
+			if e.host != "" && !strings.Contains(e.name, "://") {
+				e.name = map[bool]string{false: "http://", true: "https://"}[e.secure] + e.name
+			}
+			wanted = append(wanted, e)
+		}
+		if len(wanted) == 0 {
+			return
+		}
+		c.removeMembers(func(m *member) bool {
+			return !slices.ContainsFunc(wanted, func(e endpoint) bool { return e.target == m.target })
+		})
+		if len(c.members) == 0 {
+			c.core.Redirected(now)
+		}
+		for _, e := range wanted {
+			_ = c.addEndpoint(e, true) // the same options have dialled before
+		}
 	})
 }
 

@@ -80,6 +80,7 @@ func (c Retrying) Invoke(ctx context.Context, method string, request, reply any,
 	return nil
 }
 
-// Patient is a call option for a write whose caller would rather wait than not know. Unless
-// the write can be sent again, it then stays on a silent member for as long as etcd would work on it.
+// Patient is a call option for a write whose caller would rather wait than not know. It then
+// stays on a silent member for 10 seconds, which is longer than etcd works on it. One that
+// can be sent again stays for 5, and not past an election.
 type Patient struct{ grpc.EmptyCallOption }

@@ -52,7 +52,7 @@ func (c *Cluster) update(observe func(now time.Time)) {
 	for _, m := range c.members {
 		c.carryOut(plan, m)
 	}
-	c.route.Store(c.newRoute(plan.Route))
+	c.publish(c.newRoute(plan.Route))
 	for _, line := range plan.Logs {
 		c.log.write(line)
 	}

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/connectivity"
 
 	"github.com/modrev-kv/modrev/internal/conn/core"
 	"github.com/modrev-kv/modrev/internal/fault"
@@ -19,6 +20,9 @@ type route struct {
 	settled, proxied, nests bool
 	cluster, term           uint64
 	failure                 *fault.Error // set if usable is empty
+
+	state        connectivity.State
+	stateChanged chan struct{} // closed by the first route that has another
 }
 
 type choice struct {
@@ -52,7 +56,26 @@ func (c *Cluster) newRoute(r core.Route) *route {
 	if r.OnlyLearners { // waiting would not help
 		next.failure = fault.Classify(c.ctx, rpctypes.ErrGRPCNotSupportedForLearner).Final()
 	}
+	switch {
+	case len(r.Usable)+len(r.Leaderless) > 0:
+		next.state = connectivity.Ready
+	case slices.ContainsFunc(c.members, func(m *member) bool { return m.state.Failure() == nil }):
+		next.state = connectivity.Connecting
+	default:
+		next.state = connectivity.TransientFailure
+	}
 	return next
+}
+
+// publish makes next the route of all new calls. The caller holds mu.
+func (c *Cluster) publish(next *route) {
+	last := c.route.Load()
+	if last != nil && last.state == next.state {
+		next.stateChanged = last.stateChanged
+	} else if next.stateChanged = make(chan struct{}); last != nil {
+		defer close(last.stateChanged)
+	}
+	c.route.Store(next)
 }
 
 // patience is how long a stream waits for a new connection to m.
@@ -70,7 +93,7 @@ func (c *Cluster) pick(ctx context.Context, r *route, t traffic) (*member, *faul
 		return r.leader, nil
 	case len(r.usable) > 0:
 		return c.cheapest(r.usable, t), nil
-	case len(r.leaderless) > 0 && (t.kind == core.Local || t.watch || requiresLeader(ctx)):
+	case len(r.leaderless) > 0 && (t.kind == core.Local || t.watch || RequiresLeader(ctx)):
 		c.wanted.Store(true)
 		return c.cheapest(r.leaderless, t), nil
 	default:

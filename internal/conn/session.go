@@ -185,8 +185,8 @@ func withToken(ctx context.Context, token *string, requireLeader bool) context.C
 	return metadata.AppendToOutgoingContext(ctx, rpctypes.MetadataClientAPIVersionKey, version.APIVersion)
 }
 
-// requiresLeader reports whether the caller used clientv3.WithRequireLeader.
-func requiresLeader(ctx context.Context) bool {
+// RequiresLeader reports whether the caller used clientv3.WithRequireLeader.
+func RequiresLeader(ctx context.Context) bool {
 	md, _ := metadata.FromOutgoingContext(ctx)
 	return slices.Contains(md.Get(rpctypes.MetadataRequireLeaderKey), rpctypes.MetadataHasLeader)
 }

@@ -13,11 +13,11 @@ import (
 
 // traffic is what routing needs to know of a call.
 type traffic struct {
-	kind           core.Kind
-	use            core.Use
-	watch, renewal bool // what a stream carries
-	patient        bool // see Patient
-	upload         int  // the size of a large request, or 0
+	kind                core.Kind
+	use                 core.Use
+	watch, renewal      bool // what a stream carries
+	patient, resendable bool // as in core.Call
+	upload              int  // the size of a large request, or 0
 }
 
 func (t traffic) unary() bool { return t.use != core.Scans && t.use != core.Streams }
@@ -48,9 +48,9 @@ func unaryTraffic(method string, request any, opts []grpc.CallOption) traffic {
 	}
 	if effectOf(request) != changesNothing {
 		t := writeTraffic(request)
-		if slices.ContainsFunc(opts, isPatient) && effectOf(request) == changesAgain {
+		if t.patient = slices.ContainsFunc(opts, isPatient); t.patient {
 			txn, _ := request.(*pb.TxnRequest)
-			t.patient = txn == nil || !AppliesAtMostOnce(txn)
+			t.patient, t.resendable = effectOf(request) == changesAgain, txn != nil && AppliesAtMostOnce(txn)
 		}
 		return t
 	}

@@ -41,7 +41,7 @@ func (c *call) commit(ctx context.Context, tx *Tx) (TransactResponse, error) {
 	for blind := c.Nests(); ; {
 		// A key that was written without being read still has a lease to keep. Where blindOp
 		// cannot see to that, the key is read.
-		if !blind || len(tx.inRanges) > flatKeys {
+		if !blind {
 			if err := tx.snapshot.load(ctx, c.Parts.Getter, written...); err != nil {
 				return TransactResponse{}, err
 			}

@@ -45,6 +45,12 @@ func (f *feed) createRequest() *pb.WatchRequest {
 		// Behind a proxy, etcd's periodic marks are the only ones.
 		ProgressNotify: f.stream.key.kind != Wait,
 	}
+	if f.NoPuts {
+		create.Filters = append(create.Filters, pb.WatchCreateRequest_NOPUT)
+	}
+	if f.NoDeletes {
+		create.Filters = append(create.Filters, pb.WatchCreateRequest_NODELETE)
+	}
 	if f.stream.peer.Proxy {
 		var end string
 		if end, f.wider = f.privateEnd(); f.exact {

@@ -26,8 +26,9 @@ const (
 
 // Range selects the keys from Key up to End, in etcd's notation.
 type Range struct {
-	Key, End string
-	PrevKV   bool
+	Key, End          string
+	PrevKV            bool
+	NoPuts, NoDeletes bool
 }
 
 // Kind says what a watch is for. Each kind has streams of its own, since a progress request

@@ -16,6 +16,7 @@ import (
 	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/leasing"
+	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
@@ -78,7 +79,29 @@ func (c *Committer) Do(ctx context.Context, body *pb.TxnRequest, opts Options) (
 			w.groups = append(w.groups, opts.Group(string(key)))
 		}
 	}
-	return c.run(ctx, w, state{body: body, receipt: c.slots != nil && !opts.Bare})
+	s := state{body: body, receipt: c.slots != nil && !opts.Bare}
+	w.Patient = w.Patient && !s.receipt // a receipt tells sooner
+	return c.run(ctx, w, s)
+}
+
+// DoFitting is Do for a transaction that was made without regard to receipts. It goes
+// without one if it would touch the receipts, or if it fits etcd's limits only that way.
+func (c *Committer) DoFitting(ctx context.Context, body *pb.TxnRequest, opts Options) (*pb.TxnResponse, error) {
+	if c.slots == nil {
+		return c.Do(ctx, body, opts)
+	}
+	start, end := rpc.PrefixRange(c.slots.prefix)
+	receipts := &pb.RangeRequest{Key: []byte(start), RangeEnd: []byte(end)}
+	if rpc.EachOp(body, func(op *pb.RequestOp) bool {
+		return op.GetRequestDeleteRange() == nil || !overlap(spanOf(op), receipts)
+	}) {
+		reply, err := c.Do(ctx, body, opts)
+		if !errors.Is(err, fault.ErrTooLarge) || errors.Is(err, fault.ErrOutcomeUnknown) {
+			return reply, err
+		}
+	}
+	opts.Bare = true
+	return c.Do(ctx, body, opts)
 }
 
 // write is one call to Do.

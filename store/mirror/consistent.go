@@ -24,40 +24,48 @@ const (
 
 // consistent returns a snapshot that holds every write which ended before the call. If the
 // copy cannot serve, it returns the revision that an answer from etcd must have instead.
-// With patient, it waits while the copy is verified, which would take etcd a list anyway.
-func (m *Mirror) consistent(ctx context.Context, patient bool) (_ *snapshot, revision int64, _ error) {
+// If that answer is costly, it waits while the copy is verified, which is a list already.
+func (m *Mirror) consistent(ctx context.Context, costly bool) (_ *snapshot, revision int64, _ error) {
 	began := time.Now()
 	revision, err := m.revisions.Do(ctx, struct{}{})
 	if err != nil || m.parts.Cluster.Proxied() {
 		return nil, revision, err
 	}
-	patience := progressPatience + 4*time.Since(began)
-	if patient {
-		_, _ = m.awaitFor(ctx, conn.Patience, 0) // the rest says what is wrong
-	}
-	switch s := m.current.Load(); {
-	case s.isVerified() && s.revision >= revision:
+	if s := m.current.Load(); s.isVerified() && s.revision >= revision {
 		return s, revision, nil
-	case !s.isVerified() || s.revision < m.overdue.Load():
-		return nil, revision, ctx.Err()
 	}
-	s, err := m.awaitFor(ctx, patience, revision)
-	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
-		if time.Since(began) >= patience {
-			m.overdue.Store(revision)
+	patience := progressPatience + 4*time.Since(began)
+	// Half of the caller's time is left for etcd. But a caller who has next to none must
+	// not start a list, which would outlast it.
+	if deadline, ok := ctx.Deadline(); ok && costly {
+		patience = min(patience, max(time.Until(deadline)/2, progressPatience))
+	} else if ok {
+		patience = min(patience, time.Until(deadline)/2)
+	}
+	for {
+		if costly {
+			_, _ = m.awaitFor(ctx, conn.Patience-time.Since(began), 0) // the rest says what is wrong
 		}
-		return nil, revision, nil
+		if s := m.current.Load(); !s.isVerified() || s.revision < min(m.overdue.Load(), revision) {
+			return nil, revision, ctx.Err()
+		}
+		s, err := m.awaitFor(ctx, patience, revision)
+		switch {
+		case !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil:
+			return s, revision, err
+		case patience < progressPatience:
+			return nil, revision, nil // which says nothing about the watch
+		case m.current.Load().isVerified():
+			m.overdue.Store(revision)
+			return nil, revision, nil
+		}
 	}
-	return s, revision, err
 }
 
-// awaitFor waits for a verified copy at revision. It leaves half of ctx's time for etcd.
+// awaitFor waits so long for a verified copy at revision.
 func (m *Mirror) awaitFor(ctx context.Context, wait time.Duration, revision int64) (*snapshot, error) {
 	if s := m.current.Load(); s.isVerified() && s.revision >= revision {
 		return s, nil
-	}
-	if deadline, ok := ctx.Deadline(); ok {
-		wait = min(wait, time.Until(deadline)/2)
 	}
 	ctx, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()

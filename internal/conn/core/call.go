@@ -11,6 +11,8 @@ const (
 	Patience = 30 * time.Second
 	// patientWriteLasts is more than the 7 s for which etcd works on a write.
 	patientWriteLasts = 10 * time.Second
+	// resendTakes is the time that a patient write keeps in hand, if it can be sent again.
+	resendTakes = time.Second
 	// electionGrace lets a new leader commit what it inherited.
 	electionGrace = 200 * time.Millisecond
 	// uploadPerRoundTrip is half of HTTP/2's smallest window. It tells how long
@@ -34,7 +36,8 @@ const (
 type Call struct {
 	Kind            Kind
 	Unary           bool
-	Patient         bool      // it is a write that cannot be sent again, and is better waited for
+	Patient         bool      // it is a write whose caller would rather wait than not know
+	Resendable      bool      // that write applies at most once, though a second copy may not learn its outcome
 	Began, Deadline time.Time // Deadline is zero if there is none
 }
 
@@ -45,7 +48,7 @@ func (c *Core) ReasonToAbandon(conn *Conn, call Call) string {
 	switch {
 	case c.Foreign(conn.member):
 		return "the member is of another cluster"
-	case call.Patient && now.Sub(call.Began) < patientWriteLasts && conn.silence(now) != well:
+	case call.Patient && conn.silence(now) != well && c.worthWaitingFor(call, now):
 		return ""
 	case c.shouldMove(conn, call, now), call.Kind == Stream && conn.member.main().behind() && c.best == well:
 		return "the member was set aside"
@@ -56,6 +59,16 @@ func (c *Core) ReasonToAbandon(conn *Conn, call Call) string {
 	default:
 		return ""
 	}
+}
+
+// worthWaitingFor reports whether a patient write should stay on a connection that is not
+// well. The link may only be stalled, and then the answer is still to come.
+func (c *Core) worthWaitingFor(call Call, now time.Time) bool {
+	if !call.Resendable {
+		return now.Sub(call.Began) < patientWriteLasts
+	}
+	timeLeft := call.Deadline.IsZero() || call.Deadline.Sub(now) > resendTakes
+	return now.Sub(call.Began) < patientWriteLasts/2 && timeLeft && !call.Began.Before(c.election.noticed)
 }
 
 // shouldMove reports whether call would fare better on another connection.

@@ -28,6 +28,8 @@ type identity struct {
 	id       uint64
 	signedIn time.Time
 	voted    time.Time // when id last had a vote
+	// redirected is when the user last replaced all endpoints, perhaps by those of another cluster.
+	redirected time.Time
 }
 
 // Foreign reports whether m is known to be of another cluster than the one that
@@ -70,6 +72,9 @@ func (c *Core) SignedIn(now time.Time) {
 		}
 	}
 }
+
+// Redirected takes note that the user has replaced all endpoints.
+func (c *Core) Redirected(now time.Time) { c.identity.redirected = now }
 
 // identify takes note of what a member said of itself on conn. It reports false if
 // that is of another cluster than conn's address is taken to be.
@@ -132,7 +137,7 @@ func (c *Core) vote(now time.Time, plan *Plan) {
 		case known == 0:
 			c.identity.chosen, c.identity.id, c.identity.voted = true, id, now
 		case id == known || id == 0:
-		case successors[id] || votes[known] > 0 || c.since(c.identity.voted, now) > strangerWait:
+		case successors[id] || votes[known] > 0 || now.Sub(c.identity.redirected) < strangerWait || c.since(c.identity.voted, now) > strangerWait:
 			c.identity.id, c.election = id, election{}
 			c.startHistory(fmt.Sprintf("cluster %x was replaced by %x", known, id), plan)
 			c.log(slog.LevelWarn, "etcd cluster replaced", slog.String("cluster", strconv.FormatUint(id, 16)))
