@@ -42,3 +42,24 @@ func ExampleRegistry_Acquire() {
 	// <nil> true
 	// modrev: put "/plans/2": guard failed: "/leases/scheduler/tenure" is at revision 0, not 2
 }
+
+func ExampleSession_Valid() {
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+
+	session, err := s.NewSession(ctx, 15*time.Second)
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(session.Valid(), session.Close(ctx), session.Valid())
+	// Output: true <nil> false
+}

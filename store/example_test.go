@@ -1,6 +1,7 @@
 package store_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -294,4 +295,83 @@ func ExampleStore_DeletePrefix() {
 	deleted, err := s.DeletePrefix(ctx, "/red/", store.DeletePrefixOptions{UnchangedSince: written.Revision})
 	fmt.Println(deleted.Succeeded, deleted.Deleted, err)
 	// Output: true 2 <nil>
+}
+
+func ExampleNewClient() {
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	cfg := etcd.Config()
+
+	client, err := store.NewClient(cfg) // in place of clientv3.New(cfg)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer client.Close()
+	if _, err := client.Put(ctx, "/pods/web", "v1"); err != nil {
+		log.Fatal(err)
+	}
+	got, err := client.Get(ctx, "/pods/web")
+	fmt.Println(string(got.Kvs[0].Value), err)
+	// Output: v1 <nil>
+}
+
+func ExampleTx_Count() {
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+
+	for _, name := range []string{"a", "b", "c"} {
+		_, err := s.Transact(ctx, func(tx *store.Tx) error {
+			if n, err := tx.Count("/jobs/red/"); err != nil || n >= 2 {
+				return cmp.Or(err, errors.New("over quota"))
+			}
+			return tx.Write("/jobs/red/"+name, store.Edit{})
+		}, store.TransactOptions{})
+		fmt.Println(err)
+	}
+	// Output:
+	// <nil>
+	// <nil>
+	// modrev: transact: over quota
+}
+
+func ExampleTx_List() {
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+
+	_, err = s.Transact(ctx, func(tx *store.Tx) error {
+		if err := tx.Write("/jobs/red/a", store.Edit{}); err != nil {
+			return err
+		}
+		jobs, err := tx.List("/jobs/")
+		for _, kv := range jobs {
+			fmt.Println(string(kv.Key))
+		}
+		return err
+	}, store.TransactOptions{})
+	fmt.Println(err)
+	// Output:
+	// /jobs/red/a
+	// <nil>
 }

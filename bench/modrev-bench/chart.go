@@ -1,86 +1,56 @@
 package main
 
 import (
-	"errors"
 	"fmt"
-	"image/color"
 	"os"
-	"slices"
 	"strings"
-
-	"gonum.org/v1/plot"
-	"gonum.org/v1/plot/plotter"
-	"gonum.org/v1/plot/vg"
-	"gonum.org/v1/plot/vg/draw"
-	"gonum.org/v1/plot/vg/vgsvg"
 
 	"github.com/modrev-kv/modrev/bench/internal/load"
 )
 
-// longestBar keeps one large ratio from flattening all the others.
-const longestBar = 10
+const (
+	// longestBar keeps one large ratio from flattening all the others.
+	longestBar = 8
+	// In pixels. A bar of 1x is unit long.
+	labelWidth, unit, barHeight, gap, top = 290, 48, 10, 7, 58
+	chartWidth                            = labelWidth + unit*longestBar + 60
+)
 
-// whiskers are the ratios' ranges over the rounds.
-type whiskers struct {
-	plotter.XYs
-	plotter.XErrors
-}
+var bars = []struct {
+	who         load.Contender
+	name, color string
+}{{load.Modrev, "Store", "#2f7ec7"}, {load.Client, "NewClient", "#e39b35"}, {load.Floor, "floor", "#aaaaaa"}}
 
+// saveChart draws each scenario's median ratios as bars, with their ranges over the rounds.
 func (r report) saveChart(file string) error {
 	if len(r.Results) == 0 {
 		return nil
 	}
-	plot.DefaultFont.Variant, plotter.DefaultFont.Variant = "Mono", "Mono"
-	var (
-		names   []string
-		medians plotter.Values
-		ranges  whiskers
-		figures plotter.XYLabels
-		most    = 1.0
-	)
-	for _, result := range slices.Backward(r.Results) {
-		ratio, y := result.ratio(load.Modrev, throughput), float64(len(names))
-		figure := fmt.Sprintf("%.2fx", ratio.median)
-		ratio = spread{min(ratio.least, longestBar), min(ratio.median, longestBar), min(ratio.most, longestBar)}
-		names, medians, most = append(names, label(result.scenario)), append(medians, ratio.median), max(most, ratio.most)
-		ranges.XYs = append(ranges.XYs, plotter.XY{X: ratio.median, Y: y})
-		ranges.XErrors = append(ranges.XErrors, struct{ Low, High float64 }{ratio.median - ratio.least, ratio.most - ratio.median})
-		figures.XYs = append(figures.XYs, plotter.XY{X: max(ratio.most, 1), Y: y})
-		figures.Labels = append(figures.Labels, figure)
-	}
-	top := float64(len(names)) - 0.4
-
-	bars, barsErr := plotter.NewBarChart(medians, vg.Points(12))
-	spreads, spreadsErr := plotter.NewXErrorBars(ranges)
-	labels, labelsErr := plotter.NewLabels(figures)
-	parity, parityErr := plotter.NewLine(plotter.XYs{{X: 1, Y: -0.6}, {X: 1, Y: top}})
-	if err := errors.Join(barsErr, spreadsErr, labelsErr, parityErr); err != nil {
-		return fmt.Errorf("drawing the chart: %w", err)
-	}
-	bars.Horizontal, bars.Color, bars.LineStyle.Width = true, color.RGBA{R: 0x5b, G: 0x9b, B: 0xd5, A: 0xff}, 0
-	labels.Offset = vg.Point{X: 6, Y: -3}
-	parity.Dashes = []vg.Length{3, 3}
-
-	p := plot.New()
-	p.Title.Text = "modrev's throughput as a multiple of etcd's kubernetes.Client"
-	p.X.Label.Text = "median and range of the rounds; dashed: etcd's client; bars end at 10"
-	p.Add(bars, parity, spreads, labels)
-	p.NominalY(names...)
-	p.X.Min, p.X.Max = 0, most*1.15
-	return saveSVG(p, vg.Length(80+19*len(names)), file)
-}
-
-// saveSVG lets the viewer choose its monospace font. The layout assumes the
-// width of the text, and only those fonts are all equally wide.
-func saveSVG(p *plot.Plot, height vg.Length, file string) error {
-	canvas := vgsvg.New(720, height)
-	page := draw.New(canvas)
-	page.SetColor(color.White)
-	page.Fill(page.Path())
-	p.Draw(draw.Crop(page, 8, -8, 4, -8))
 	var svg strings.Builder
-	_, _ = canvas.WriteTo(&svg) // a Builder takes everything
-	return os.WriteFile(file, []byte(strings.ReplaceAll(svg.String(), "Liberation Mono", "monospace")), 0o600)
+	draw := func(format string, args ...any) { fmt.Fprintf(&svg, format+"\n", args...) }
+	x := func(ratio float64) float64 { return labelWidth + unit*min(ratio, longestBar) }
+	draw(`<text x="10" y="18">Throughput as a multiple of etcd's client (dashed): median and range. Bars end at %dx.</text>`, longestBar)
+	for i, bar := range bars {
+		draw(`<rect x="%d" y="30" width="10" height="10" fill="%s"/><text x="%d" y="39">%s</text>`, labelWidth+110*i, bar.color, labelWidth+110*i+15, bar.name)
+	}
+	y := top
+	for _, result := range r.Results {
+		draw(`<text x="%d" y="%d" text-anchor="end">%s</text>`, labelWidth-6, y+barHeight-1, label(result.scenario))
+		for _, bar := range bars {
+			if len(result.Rounds[bar.who]) == 0 {
+				continue
+			}
+			ratio := result.ratio(bar.who, throughput)
+			draw(`<rect x="%d" y="%d" width="%.1f" height="%d" fill="%s"/><path d="M%.1f %dH%.1f" stroke="black"/><text x="%.1f" y="%d">%.2fx</text>`,
+				labelWidth, y, x(ratio.median)-labelWidth, barHeight, bar.color, x(ratio.least), y+barHeight/2, x(ratio.most), x(max(ratio.most, 1))+5, y+barHeight-1, ratio.median)
+			y += barHeight + 1
+		}
+		y += gap
+	}
+	draw(`<path d="M%.1f %dV%d" stroke="black" stroke-dasharray="3"/>`, x(1), top-gap, y)
+	const page = `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" font-family="monospace" font-size="11">` + "\n" +
+		`<rect width="100%%" height="100%%" fill="white"/>` + "\n%s</svg>\n"
+	return os.WriteFile(file, fmt.Appendf(nil, page, chartWidth, y+gap, svg.String()), 0o600)
 }
 
 func label(s load.Scenario) string {
@@ -99,5 +69,5 @@ func label(s load.Scenario) string {
 	if s.RoundTrip > 0 {
 		text += fmt.Sprint(", ", s.RoundTrip)
 	}
-	return text + " "
+	return text
 }

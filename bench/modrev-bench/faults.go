@@ -54,7 +54,7 @@ func (r report) writeFaults(w io.Writer) {
 	fmt.Fprintln(w, "\nscenario\tclient\tcalls\terrors\tover 100 ms\tslowest s")
 	for _, result := range r.Faults {
 		name := result.Name
-		for _, who := range []load.Contender{load.Peer, load.Modrev, load.Receipts} {
+		for _, who := range []load.Contender{load.Peer, load.Modrev, load.Client, load.Receipts} {
 			t := result.Tallies[who]
 			fmt.Fprintf(w, "%s\t%s\t%d\t%d\t%d\t%.2f\n", name, who, t.Calls, t.Errors, t.Slow, t.Slowest)
 			name = ""

@@ -1,4 +1,4 @@
-// Command modrev-bench measures modrev beside etcd's kubernetes.Client.
+// Command modrev-bench measures modrev beside etcd's own client.
 //
 // By default it starts its own etcd for each scenario, and takes about 15
 // minutes. With -endpoints it measures your cluster instead, under fresh
@@ -128,7 +128,7 @@ func (o options) measure(ctx context.Context, s load.Scenario, progress io.Write
 			timed()
 			spent = etcdCPU() - before
 		})
-		sample.EtcdCPU = spent / float64(ops)
+		sample.EtcdCPU = spent / float64(max(sample.Ops, 1))
 		return sample, err
 	}
 
@@ -136,7 +136,9 @@ func (o options) measure(ctx context.Context, s load.Scenario, progress io.Write
 	contenders, ops := s.Contenders(), map[load.Contender]int{}
 	for _, who := range contenders {
 		ops[who] = 1
-		if s.Keys+s.Events == 0 {
+		if s.Ops > 0 {
+			ops[who] = s.Ops
+		} else if s.Keys+s.Events == 0 {
 			warm, err := round(who, max(100, 4*s.Callers))
 			if err != nil {
 				return r, err

@@ -133,8 +133,8 @@ func TestInterruptedRunCleansUpPastAFrozenLinkAndKeepsItsResults(t *testing.T) {
 
 func TestDistanceAndFaultsAreReported(t *testing.T) {
 	var table strings.Builder
-	args := []string{"-out", t.TempDir(), "-rounds=1", "-round-time=1ms", "-run", "far-get/callers=16/.*=20ms|slow-leader"}
+	args := []string{"-out", t.TempDir(), "-rounds=1", "-round-time=1ms", "-run", "far-get/callers=4/.*=50ms|slow-leader"}
 	require.NoError(t, run(t.Context(), args, &table, io.Discard))
-	assert.Regexp(t, `rtt=20ms +etcd +\S+ +[2-9]\d\.\d+`, table.String(), "p50 is a round trip")
+	assert.Regexp(t, `rtt=50ms +etcd +\S+ +([5-9]|1\d)\d\.\d+`, table.String(), "p50 is a round trip")
 	assert.Regexp(t, `(?s)slow-leader +etcd +300 +0 +[1-9].*receipts +300 +0`, table.String())
 }

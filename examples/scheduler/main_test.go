@@ -3,7 +3,10 @@ package main
 import (
 	"context"
 	"fmt"
+	"net/http"
+	"net/url"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -19,18 +22,19 @@ import (
 func Example() {
 	main()
 	// Output:
-	// red/train runs on first
-	// the tenant red is deleted
-	// blue/serve runs on first
-	// the node first is replaced
-	// blue/serve runs on second
+	// first ADDED red/test
+	// first ADDED red/train
+	// first DELETED red/test
+	// first DELETED red/train
+	// first ADDED blue/serve
+	// second ADDED blue/serve
 }
 
 func connect(t *testing.T, cfg clientv3.Config, opts ...store.Option) cluster {
 	s, err := store.Open(t.Context(), cfg, opts...)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = s.Close() })
-	c, err := newCluster(s)
+	c, err := openCluster(t.Context(), s)
 	require.NoError(t, err)
 	return c
 }
@@ -48,17 +52,25 @@ func TestNoNodeIsEverOverCapacity(t *testing.T) {
 		require.NoError(t, err)
 		s := connect(t, clientv3.Config{Endpoints: []string{link.Endpoint()}}, opt)
 		links[name], schedulers[name] = link, s
-		running.Go(func() { assert.NoError(t, s.schedule(ctx, name)) })
+		running.Go(func() { s.schedule(ctx, name) })
 	}
 	for n := range nodes {
 		_, err := c.join(ctx, fmt.Sprint("node", n), capacity)
 		require.NoError(t, err)
 	}
 	submit := func(tenant string) {
-		for n := range 20 { // more than fit
-			_, err := c.jobs.Create(ctx, resource.Ref{Namespace: tenant, Name: fmt.Sprint(n)}, job{Size: size}, resource.WriteOptions{})
-			require.NoError(t, err)
+		var submitting sync.WaitGroup
+		var refused atomic.Int64
+		for n := range quota + 5 { // more than fit
+			submitting.Go(func() {
+				if err := c.submit(ctx, resource.Ref{Namespace: tenant, Name: fmt.Sprint(n)}, size); err != nil {
+					assert.ErrorIs(t, err, errOverQuota)
+					refused.Add(1)
+				}
+			})
 		}
+		submitting.Wait()
+		require.EqualValues(t, 5, refused.Load())
 	}
 	// awaitFull loses a reply each time that another job has been bound.
 	awaitFull := func(tenant string) {
@@ -103,8 +115,17 @@ func TestNoNodeIsEverOverCapacity(t *testing.T) {
 		}
 		for n, err := range c.nodes.All(ctx, resource.ListOptions{Revision: revision}) {
 			require.NoError(t, err)
-			require.GreaterOrEqual(t, n.Value.free(), 0, "%s at revision %d", n.Name, revision)
-			require.LessOrEqual(t, load[n.Name], capacity-n.Value.free(), "%s at revision %d", n.Name, revision)
+			require.LessOrEqual(t, load[n.Name], capacity, "%s at revision %d", n.Name, revision)
 		}
 	}
+}
+
+func TestWatchSaysWhenItCannotResume(t *testing.T) {
+	cfg := etcdtest.New(t).Config()
+	for _, name := range []string{"a", "b"} {
+		require.NoError(t, connect(t, cfg).submit(t.Context(), resource.Ref{Name: name}, 1))
+	}
+	c := connect(t, cfg)
+	assert.HTTPStatusCode(t, c.watchJobs, http.MethodGet, "/", url.Values{"after": {"1"}}, http.StatusGone)
+	assert.HTTPStatusCode(t, c.watchJobs, http.MethodGet, "/", url.Values{"after": {"-1"}}, http.StatusBadRequest)
 }

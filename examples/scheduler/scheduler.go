@@ -4,127 +4,44 @@ import (
 	"context"
 	"errors"
 	"log"
-	"strings"
+	"slices"
 	"time"
 
-	"github.com/modrev-kv/modrev/lease"
 	"github.com/modrev-kv/modrev/store"
 	"github.com/modrev-kv/modrev/store/mirror"
 	"github.com/modrev-kv/modrev/store/resource"
 	"github.com/modrev-kv/modrev/txn"
 )
 
-const (
-	root = "/cluster/"
-	ttl  = 3 * time.Second // short, for the demonstration
-)
-
-// node exists for as long as its process does.
-type node struct {
-	Capacity int
-	Reserved map[string]int // the size of each of its jobs, by namespace/name
-}
-
-func (n node) free() int {
-	free := n.Capacity
-	for _, size := range n.Reserved {
-		free -= size
-	}
-	return free
-}
-
-func (n node) holds(job resource.Ref) bool {
-	_, reserved := n.Reserved[job.String()]
-	return reserved
-}
-
-// job is in its tenant's namespace.
-type job struct {
-	Size int
-	Node string // empty while it waits
-}
-
-// jobRef undoes Ref.String.
-func jobRef(id string) resource.Ref {
-	tenant, name, _ := strings.Cut(id, "/")
-	return resource.Ref{Namespace: tenant, Name: name}
-}
-
-type cluster struct {
-	store *store.Store
-	nodes *resource.Collection[node]
-	jobs  *resource.Collection[job]
-}
-
-func newCluster(s *store.Store) (cluster, error) {
-	nodes, nodesErr := resource.New(s, resource.Config[node]{Root: root, Resource: "nodes", ClusterWide: true})
-	jobs, jobsErr := resource.New(s, resource.Config[job]{Root: root, Resource: "jobs"})
-	return cluster{s, nodes, jobs}, errors.Join(nodesErr, jobsErr)
-}
-
-// join adds a node, which goes when the Session does.
-func (c cluster) join(ctx context.Context, name string, capacity int) (*lease.Session, error) {
-	session, err := c.store.NewSession(ctx, ttl)
-	if err != nil {
-		return nil, err
-	}
-	_, err = c.nodes.Create(ctx, resource.Ref{Name: name}, node{Capacity: capacity}, resource.WriteOptions{LeaseID: session.ID()})
-	if err != nil {
-		return nil, errors.Join(err, session.Close(ctx))
-	}
-	return session, nil
-}
-
-// scheduler decides from its views, which may be stale, and acts in transactions,
-// which check again.
-type scheduler struct {
-	cluster
-	mirror   *mirror.Mirror
-	nodeView *mirror.View[node]
-	jobView  *mirror.View[job]
-}
-
-// schedule runs a scheduler until ctx ends or the Store is closed. Any number may
-// run, and one leads.
-func (c cluster) schedule(ctx context.Context, name string) (err error) {
-	s := scheduler{cluster: c}
-	if s.mirror, err = mirror.Open(ctx, c.store, root, mirror.Options{}); err != nil {
-		return err
-	}
-	defer func() { _ = s.mirror.Close() }() // and the views with it
-	if s.nodeView, err = mirror.NewView(s.mirror, c.nodes, nil); err != nil {
-		return err
-	}
-	byNode := func(j resource.Object[job]) []string { return []string{j.Value.Node} }
-	if s.jobView, err = mirror.NewView(s.mirror, c.jobs, mirror.Indexes[job]{"node": byNode}); err != nil {
-		return err
-	}
+// schedule runs until ctx ends or the Store is closed. Any number may run, and one leads.
+func (c cluster) schedule(ctx context.Context, name string) {
 	for {
 		// After an unknown outcome too, the next leader starts from what is stored.
-		err := s.lead(ctx, name)
+		err := c.lead(ctx, name)
 		if ctx.Err() != nil || errors.Is(err, store.ErrClosed) {
-			return nil
+			return
 		}
 		log.Printf("%s does not lead: %v", name, err)
-		select {
-		case <-time.After(ttl / 10): // so that a lasting error does not spin
-		case <-ctx.Done():
-		}
+		time.Sleep(ttl / 10) // so that a lasting error does not spin
 	}
 }
 
-func (s scheduler) lead(ctx context.Context, name string) error {
-	hold, err := s.store.Leases("/leases/").Acquire(ctx, "scheduler", name, ttl)
+// lead looks at its views after each change. If they show work, it does that in a
+// transaction, which decides again from what is stored.
+func (c cluster) lead(ctx context.Context, name string) error {
+	hold, err := c.store.Leases("/leases/").Acquire(ctx, "scheduler", name, ttl)
 	if err != nil {
 		return err
 	}
-	resign := func() { _ = hold.Release(ctx) } // if that fails, the tenure runs out
-	defer resign()
-	defer context.AfterFunc(ctx, resign)()
+	defer func() { _ = hold.Release(ctx) }() // if that fails, the tenure runs out
 	fenced := store.TransactOptions{Guards: []txn.Guard{hold.Lease().Guard()}}
-	for _, err := range s.mirror.Watch(hold.Context(), root) {
-		if err == nil {
-			err = s.pass(hold.Context(), fenced)
+	ctx, stop := context.WithCancel(ctx)
+	defer context.AfterFunc(hold.Context(), stop)()
+	for _, err := range c.mirror.Watch(ctx, root) {
+		nodes, nodesErr := c.nodeView.Read(ctx, mirror.ReadOptions{})
+		jobs, jobsErr := c.jobView.Read(ctx, mirror.ReadOptions{})
+		if err = errors.Join(err, nodesErr, jobsErr); err == nil && nextMove(slices.Collect(nodes.All()), slices.Collect(jobs.All())) != nil {
+			_, err = c.store.Transact(ctx, c.move, fenced)
 		}
 		if err != nil {
 			return err
@@ -133,41 +50,35 @@ func (s scheduler) lead(ctx context.Context, name string) error {
 	return nil
 }
 
-// pass frees what deleted jobs held, takes back the jobs of lost nodes, and binds
-// the jobs that wait.
-func (s scheduler) pass(ctx context.Context, fenced store.TransactOptions) error {
-	nodes, nodesErr := s.nodeView.Read(ctx, mirror.ReadOptions{Consistent: true})
-	jobs, jobsErr := s.jobView.Read(ctx, mirror.ReadOptions{Consistent: true})
-	if err := errors.Join(nodesErr, jobsErr); err != nil {
+func (c cluster) move(tx *store.Tx) error {
+	nodes, nodesErr := c.nodes.In(tx).List(resource.ListOptions{})
+	jobs, jobsErr := c.jobs.In(tx).List(resource.ListOptions{AllNamespaces: true})
+	moved := nextMove(nodes, jobs)
+	if err := errors.Join(nodesErr, jobsErr); err != nil || moved == nil {
 		return err
 	}
-	var steps []func(*store.Tx) error
-	free := map[resource.Ref]int{}
-	for n := range nodes.All() {
-		free[n.Ref] = n.Value.free()
-		for id := range n.Value.Reserved {
-			if j, _ := jobs.Get(jobRef(id)); j.Value.Node != n.Name {
-				steps = append(steps, s.release(n.Ref, id))
-			}
-		}
-	}
-	for j := range jobs.All() {
-		if n, _ := nodes.Get(resource.Ref{Name: j.Value.Node}); j.Value.Node != "" && !n.Value.holds(j.Ref) {
-			steps = append(steps, s.unbind(j.Ref))
-		}
-	}
-	waiting, err := jobs.ByIndex("node", "")
-	for _, j := range waiting {
-		for n := range nodes.All() {
-			if free[n.Ref] >= j.Value.Size {
-				free[n.Ref] -= j.Value.Size
-				steps = append(steps, s.bind(j.Ref, n.Ref))
-				break
-			}
-		}
-	}
-	for ; err == nil && len(steps) > 0; steps = steps[1:] {
-		_, err = s.store.Transact(ctx, steps[0], fenced)
-	}
+	_, err := c.jobs.In(tx).Update(*moved, resource.WriteOptions{})
 	return err
+}
+
+// nextMove returns a job that is taken off a lost node or put on one with room, or nil.
+func nextMove(nodes []resource.Object[node], jobs []resource.Object[job]) *resource.Object[job] {
+	free := map[string]int{}
+	for _, n := range nodes {
+		free[n.Name] = n.Value.Capacity
+	}
+	for _, j := range jobs {
+		if free[j.Value.Node] -= j.Value.Size; j.Value.Node != "" && free[j.Value.Node] < 0 {
+			j.Value.Node = ""
+			return &j
+		}
+	}
+	for _, j := range jobs {
+		fits := func(n resource.Object[node]) bool { return free[n.Name] >= j.Value.Size }
+		if i := slices.IndexFunc(nodes, fits); j.Value.Node == "" && i >= 0 {
+			j.Value.Node = nodes[i].Name
+			return &j
+		}
+	}
+	return nil
 }

@@ -80,7 +80,7 @@ func (cs *clusters) open(ctx context.Context, cfg storagebackend.Config, o Optio
 	if err != nil {
 		return err
 	}
-	opts, err := serverTelemetry()
+	opts, err := serverTelemetry(len(*cs))
 	if err != nil {
 		return err
 	}

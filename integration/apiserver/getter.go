@@ -6,12 +6,12 @@ import (
 	"reflect"
 	goruntime "runtime"
 	"slices"
-	"strings"
 	"sync"
 
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/registry/generic"
+	"k8s.io/apiserver/pkg/registry/generic/registry"
 	serverstorage "k8s.io/apiserver/pkg/server/storage"
 	"k8s.io/apiserver/pkg/storage"
 	"k8s.io/apiserver/pkg/storage/cacher"
@@ -64,22 +64,33 @@ func (g *getter) redirect(resource schema.GroupResource, opts *generic.RESTOptio
 		return err
 	}
 
-	// Only the Decorator tells whether a resource is to have a watch cache. It is a
-	// closure, whose code differs wherever its maker was inlined, but not its source.
-	decorator := goruntime.FuncForPC(reflect.ValueOf(opts.Decorator).Pointer())
-	var file string
-	if decorator != nil {
-		file, _ = decorator.FileLine(decorator.Entry())
-	}
-	switch name := decorator.Name(); {
-	case strings.HasSuffix(file, "/registry/generic/registry/storage_factory.go"), strings.HasSuffix(name, "apiserver.(*Backend).storageWithCacher-fm"):
+	// Only the Decorator tells whether a resource is to have a watch cache.
+	switch given := opts.Decorator; {
+	case sameFunction(given, registry.StorageWithCacher()), sameFunction(given, backend.storageWithCacher):
 		opts.Decorator = backend.storageWithCacher
-	case strings.HasSuffix(name, "/generic.UndecoratedStorage"), strings.HasSuffix(name, "apiserver.(*Backend).undecoratedStorage-fm"):
+	case sameFunction(given, generic.UndecoratedStorage), sameFunction(given, backend.undecoratedStorage):
 		opts.Decorator = backend.undecoratedStorage
 	default:
-		return fmt.Errorf("its Decorator %q cannot be put on modrev; add it after Storage.Wrap", name)
+		return fmt.Errorf("its Decorator %q cannot be put on modrev; add it after Storage.Wrap", codeOf(given).Name())
 	}
 	return nil
+}
+
+func codeOf(d generic.StorageDecorator) *goruntime.Func {
+	return goruntime.FuncForPC(reflect.ValueOf(d).Pointer())
+}
+
+// sameFunction reports whether a and b were written as one function. A closure has other
+// code wherever its maker was inlined, so two closures are compared by where their source
+// begins. Both positions come from this binary, so it does not matter what they are.
+func sameFunction(a, b generic.StorageDecorator) bool {
+	x, y := codeOf(a), codeOf(b)
+	if x == nil || x.Entry() == y.Entry() {
+		return x != nil
+	}
+	xFile, xLine := x.FileLine(x.Entry())
+	yFile, yLine := y.FileLine(y.Entry())
+	return xFile == yFile && xLine == yLine && xLine > 1 // the compiler's own wrappers are all on line 1
 }
 
 // checkSettings finds what a getter has decided otherwise than Open was told.

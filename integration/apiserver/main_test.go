@@ -2,12 +2,12 @@ package apiserver
 
 import (
 	"errors"
-	"regexp"
+	"flag"
+	"io"
 	"sync"
 	"testing"
 	"time"
 
-	"github.com/go-logr/logr/funcr"
 	"github.com/stretchr/testify/require"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -29,16 +29,22 @@ import (
 
 const patience = time.Minute
 
-// loggedEndpoints has the endpoints about which a Store has logged through klog.
-var loggedEndpoints sync.Map
+// warnings has what is logged through klog at that level or above.
+var warnings lines
+
+type lines struct{ sync.Map }
+
+func (l *lines) Write(line []byte) (int, error) {
+	l.Store(string(line), true)
+	return len(line), nil
+}
 
 func TestMain(m *testing.M) {
-	endpoint := regexp.MustCompile(`"endpoint"="([^"]+)"`)
-	klog.SetLogger(funcr.New(func(_, line string) {
-		if found := endpoint.FindStringSubmatch(line); found != nil {
-			loggedEndpoints.Store(found[1], true)
-		}
-	}, funcr.Options{}))
+	flags := flag.NewFlagSet("klog", flag.PanicOnError)
+	klog.InitFlags(flags)
+	_ = flags.Parse([]string{"-logtostderr=false", "-stderrthreshold=FATAL"}) // it panics
+	klog.SetOutput(io.Discard)
+	klog.SetOutputBySeverity("WARNING", &warnings)
 	m.Run()
 }
 

@@ -1,6 +1,7 @@
 package apiserver
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/http"
@@ -27,6 +28,7 @@ import (
 	"k8s.io/apiserver/pkg/storage/storagebackend"
 	"k8s.io/apiserver/pkg/storage/storagebackend/factory"
 	"k8s.io/client-go/tools/cache"
+	"k8s.io/component-base/metrics/legacyregistry"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/store"
@@ -151,14 +153,39 @@ func TestUnknownOutcomeIsATimeoutWithoutRetryAfter(t *testing.T) {
 	assert.Zero(t, status.Details.RetryAfterSeconds)
 }
 
-func TestStoreLogsThroughKlog(t *testing.T) {
+func TestStoresWarningsReachKlogAsWarnings(t *testing.T) {
 	c := etcdtest.New(t)
 	opened(t, Options{Etcd: etcdOptions(c)})
 	c.Members()[0].Stop()
 	require.Eventually(t, func() bool {
-		_, found := loggedEndpoints.Load(c.Config().Endpoints[0])
-		return found
+		for line := range warnings.Range {
+			if strings.Contains(line.(string), "storage_cluster_id=etcd-0 endpoint="+c.Config().Endpoints[0]) {
+				return true
+			}
+		}
+		return false
 	}, patience, time.Millisecond)
+}
+
+func TestScrapeTellsClustersApartAndAsksNoFrozenFollower(t *testing.T) {
+	c := etcdtest.New(t, etcdtest.WithMembers(3))
+	require.NoError(t, c.MoveLeader(t.Context(), c.Members()[0]))
+	s := opened(t, Options{Etcd: etcdOptions(c, "/events#"+etcdtest.New(t).Config().Endpoints[0])})
+	_, err := s.clusters[0].store.Status(t.Context())
+	require.NoError(t, err)
+	c.Members()[1].Freeze()
+	for range 6 {
+		ctx, cancel := context.WithTimeout(t.Context(), 1500*time.Millisecond) // less than it takes to give up on a member
+		size, err := sizeMonitor{s.clusters[0].store}.Monitor(ctx)
+		require.NoError(t, errors.Join(err, ctx.Err()))
+		assert.Positive(t, size.Size)
+		cancel()
+	}
+	families, err := legacyregistry.DefaultGatherer.Gather()
+	require.NoError(t, err)
+	for _, id := range []string{"etcd-0", "etcd-1"} {
+		assert.Regexp(t, `modrev_write_conflicts_total[^\]]*`+id, fmt.Sprint(families))
+	}
 }
 
 func TestRevisionsAreSharedOnlyAcrossPrefixes(t *testing.T) {

@@ -1,14 +1,15 @@
 package apiserver
 
 import (
+	"bytes"
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"sync"
 
-	"github.com/go-logr/logr"
-	"go.opentelemetry.io/otel/exporters/prometheus"
+	"github.com/prometheus/client_golang/prometheus"
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	exporter "go.opentelemetry.io/otel/exporters/prometheus"
 	"go.opentelemetry.io/otel/sdk/metric"
 	"k8s.io/apiserver/pkg/storage/etcd3/metrics"
 	"k8s.io/component-base/metrics/legacyregistry"
@@ -17,24 +18,51 @@ import (
 	"github.com/modrev-kv/modrev/store"
 )
 
-// serverTelemetry sends a Store's log to klog, and its metrics to /metrics.
-func serverTelemetry() ([]store.Option, error) {
-	meters, err := serverMeters()
+// serverTelemetry sends the log of the Store of the nth cluster to klog, and its metrics to /metrics.
+func serverTelemetry(n int) ([]store.Option, error) {
+	id := fmt.Sprint("etcd-", n) // as the server's own metrics have it
+	meters, err := metersOf(id)
 	if err != nil {
 		return nil, fmt.Errorf("registering metrics: %w", err)
 	}
-	log := slog.New(logr.ToSlogHandler(klog.Background().WithName("modrev")))
+	withoutTime := func(_ []string, a slog.Attr) slog.Attr {
+		if a.Key == slog.TimeKey {
+			return slog.Attr{}
+		}
+		return a
+	}
+	log := slog.New(slog.NewTextHandler(klogWriter{}, &slog.HandlerOptions{ReplaceAttr: withoutTime})).With("storage_cluster_id", id)
 	return []store.Option{store.WithLogger(log), store.WithMeterProvider(meters)}, nil
 }
 
-// serverMeters is one for the process, as the registry behind /metrics is.
-var serverMeters = sync.OnceValues(func() (*metric.MeterProvider, error) {
-	exporter, err := prometheus.New(prometheus.WithRegisterer(legacyregistry.Registerer()), prometheus.WithoutScopeInfo(), prometheus.WithoutTargetInfo())
-	if err != nil {
-		return nil, err
+// klogWriter passes on the lines of a slog.TextHandler. klog's structured calls would not
+// do, since they have no level for a warning.
+type klogWriter struct{}
+
+func (klogWriter) Write(line []byte) (int, error) {
+	if text, isInfo := bytes.CutPrefix(line, []byte("level=INFO ")); isInfo {
+		klog.Infof("modrev: %s", text)
+	} else {
+		klog.Warningf("modrev: %s", bytes.TrimPrefix(line, []byte("level=WARN ")))
 	}
-	return metric.NewMeterProvider(metric.WithReader(exporter)), nil
-})
+	return len(line), nil
+}
+
+// meters has a func that returns the provider for each cluster's ID. They are the process's,
+// as the registry behind /metrics is.
+var meters sync.Map
+
+func metersOf(id string) (*metric.MeterProvider, error) {
+	once, _ := meters.LoadOrStore(id, sync.OnceValues(func() (*metric.MeterProvider, error) {
+		registry := prometheus.WrapRegistererWith(prometheus.Labels{"storage_cluster_id": id}, legacyregistry.Registerer())
+		reader, err := exporter.New(exporter.WithRegisterer(registry), exporter.WithoutScopeInfo(), exporter.WithoutTargetInfo())
+		if err != nil {
+			return nil, err
+		}
+		return metric.NewMeterProvider(metric.WithReader(reader)), nil
+	}))
+	return once.(func() (*metric.MeterProvider, error))()
+}
 
 func (cs clusters) monitors() ([]metrics.Monitor, error) {
 	monitors := make([]metrics.Monitor, len(cs))
@@ -47,15 +75,15 @@ func (cs clusters) monitors() ([]metrics.Monitor, error) {
 // sizeMonitor feeds apiserver_storage_size_bytes.
 type sizeMonitor struct{ store *store.Store }
 
+// Monitor asks the one member that the Store picks. Store.Status would wait for all of them.
 func (m sizeMonitor) Monitor(ctx context.Context) (metrics.StorageMetrics, error) {
-	status, err := m.store.Status(ctx)
-	for _, member := range status.Members {
-		if member.DBSize > 0 {
-			return metrics.StorageMetrics{Size: member.DBSize}, nil
-		}
-		err = errors.Join(err, member.Err)
+	client, err := m.store.Kubernetes()
+	if err != nil {
+		return metrics.StorageMetrics{}, err
 	}
-	return metrics.StorageMetrics{}, err
+	defer func() { _ = client.Close() }()
+	status, err := pb.NewMaintenanceClient(client.ActiveConnection()).Status(ctx, &pb.StatusRequest{})
+	return metrics.StorageMetrics{Size: status.GetDbSize()}, err
 }
 
 func (sizeMonitor) Close() error { return nil }

@@ -126,7 +126,7 @@ func TestKubectlThroughRestartsAndSwitches(t *testing.T) {
 // and nothing else in the server: it watches.
 func checkGettersAreOnModrev(t *testing.T, s kubeAPIServer) {
 	metrics := s.kubectl(t, "", "get --raw=/metrics")
-	assert.Contains(t, metrics, `modrev_operation_duration_seconds_count{operation="put",result="ok"}`)
+	assert.Contains(t, metrics, `modrev_operation_duration_seconds_count{operation="put",result="ok",storage_cluster_id="etcd-0"}`)
 	stockCalls := regexp.MustCompile(`(?m)^grpc_client_started_total.*`).FindAllString(metrics, -1)
 	t.Log(strings.Join(stockCalls, "\n"))
 	watches := regexp.MustCompile(`(?m)^grpc_client_started_total\{grpc_method="Watch".* (\d+)$`).FindStringSubmatch(metrics)

@@ -101,7 +101,7 @@ func (b *bridge) read(ctx context.Context, r *pb.RangeRequest, to *pb.RangeRespo
 		if errors.Is(err, fault.ErrCompacted) && r.Revision <= 0 {
 			return errSendAsItIs // no compaction can overtake a single request
 		}
-		to.Header, to.Kvs, to.Count, to.More = page.Header, page.Kvs, page.Count, page.More()
+		to.Header, to.Kvs, to.Count, to.More = copyHeader(page.Header), page.Kvs, page.Count, page.More()
 		return err
 	}
 	if r.KeysOnly {

@@ -138,6 +138,9 @@ func (w *clientWatch) run(ctx context.Context) {
 		},
 		Kind: watch.Client, After: max(w.StartRevision-1, 0), FromNow: w.StartRevision == 0, Created: w.confirm, WantsMark: w.wantsMark,
 	}, func(revision int64, events []*mvccpb.Event) bool {
+		if len(events) > 0 { // as in etcd, the header then tells how far a watch has to catch up
+			revision = max(revision, w.header.Revision)
+		}
 		return w.stream.reply(&pb.WatchResponse{Header: w.headerAt(revision), WatchId: w.id, Events: events})
 	})
 	w.finish(ctx, err)

@@ -171,6 +171,9 @@ func (c *Cluster) explain(ctx context.Context, call *call, err error) *fault.Err
 		}
 	case errors.Is(failure, rpctypes.Error(rpctypes.ErrGRPCNotSupportedForLearner)):
 		c.noteFailure(call.conn, err)
+		if none := c.route.Load().failure; none != nil {
+			failure.Transient = none.Transient // which it is not if all endpoints are learners
+		}
 	case failure.Refused || !failure.Transient:
 	case c.ctx.Err() != nil:
 		return fault.Closed()

@@ -89,7 +89,7 @@ func (r *route) patience(m *member) time.Duration {
 // pick sends writes, small reads and the first stream of renewals to the leader, and spreads the rest.
 func (c *Cluster) pick(ctx context.Context, r *route, t traffic) (*member, *fault.Error) {
 	switch {
-	case r.leader != nil && (t.kind == core.Write || t.kind == core.SmallRead && t.use == core.Main || t.renewal && r.leader.load(t).Load() == 0):
+	case r.leader != nil && (t.kind == core.Write || t.status || t.kind == core.SmallRead && t.use == core.Main || t.renewal && r.leader.load(t).Load() == 0):
 		return r.leader, nil
 	case len(r.usable) > 0:
 		return c.cheapest(r.usable, t), nil

@@ -17,6 +17,7 @@ type traffic struct {
 	use                 core.Use
 	watch, renewal      bool // what a stream carries
 	patient, resendable bool // as in core.Call
+	status              bool // any member can answer it, and the leader is the one known to be alive
 	upload              int  // the size of a large request, or 0
 }
 
@@ -24,7 +25,9 @@ func (t traffic) unary() bool { return t.use != core.Scans && t.use != core.Stre
 
 func unaryTraffic(method string, request any, opts []grpc.CallOption) traffic {
 	switch r := request.(type) {
-	case *pb.StatusRequest, *pb.HashRequest, *pb.HashKVRequest, *pb.DefragmentRequest:
+	case *pb.StatusRequest:
+		return traffic{kind: core.Local, status: true}
+	case *pb.HashRequest, *pb.HashKVRequest, *pb.DefragmentRequest:
 		return traffic{kind: core.Local}
 	case *pb.MemberListRequest:
 		if !r.Linearizable {

@@ -7,7 +7,7 @@ import (
 	"iter"
 	"sync"
 
-	"github.com/google/btree"
+	"github.com/tidwall/btree"
 
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/store"
@@ -30,7 +30,7 @@ func (s *Snapshot[T]) Get(ref resource.Ref) (resource.Object[T], error) {
 	if err != nil {
 		return resource.Object[T]{}, err
 	}
-	found, ok := s.contents.items.Get(&item[T]{key: key})
+	found, ok := s.contents.items.Get(key)
 	switch {
 	case !ok:
 		return resource.Object[T]{}, fmt.Errorf("%.256q: %w", key, resource.ErrNotFound)
@@ -44,7 +44,7 @@ func (s *Snapshot[T]) Get(ref resource.Ref) (resource.Object[T], error) {
 // All yields the objects in key order, without the undecodable ones.
 func (s *Snapshot[T]) All() iter.Seq[resource.Object[T]] {
 	return func(yield func(resource.Object[T]) bool) {
-		s.contents.items.Ascend(func(i *item[T]) bool { return i.err != nil || yield(i.object) })
+		s.contents.items.Scan(func(_ string, i *item[T]) bool { return i.err != nil || yield(i.object) })
 	}
 }
 
@@ -59,7 +59,7 @@ func (s *Snapshot[T]) ByIndex(index, value string) ([]resource.Object[T], error)
 	}
 	var objects []resource.Object[T]
 	wanted := term{index, value}
-	s.contents.postings.AscendGreaterOrEqual(posting[T]{wanted, &item[T]{}}, func(p posting[T]) bool {
+	s.contents.postings.Ascend(posting[T]{wanted, &item[T]{}}, func(p posting[T]) bool {
 		if p.term == wanted {
 			objects = append(objects, p.item.object)
 		}
@@ -74,8 +74,8 @@ type contents[T any] struct {
 	indexes    Indexes[T]
 
 	source   *snapshot
-	items    *btree.BTreeG[*item[T]]
-	failed   *btree.BTreeG[*item[T]] // those of items that have an error
+	items    *btree.Map[string, *item[T]]
+	failed   *btree.Map[string, *item[T]] // those of items that have an error
 	postings *btree.BTreeG[posting[T]]
 	err      func() error  // returns the error for all of failed
 	position int64         // in the View's past
@@ -110,11 +110,10 @@ func (p posting[T]) less(other posting[T]) bool {
 }
 
 func newContents[T any](c *resource.Collection[T], indexes Indexes[T]) *contents[T] {
-	byKey := func(a, b *item[T]) bool { return a.key < b.key }
 	return &contents[T]{
 		collection: c, indexes: indexes, source: newSnapshot(0, 0),
-		items: btree.NewG(btreeDegree, byKey), failed: btree.NewG(btreeDegree, byKey),
-		postings: btree.NewG(btreeDegree, posting[T].less),
+		items: btree.NewMap[string, *item[T]](btreeDegree), failed: btree.NewMap[string, *item[T]](btreeDegree),
+		postings: btree.NewBTreeGOptions(posting[T].less, btree.Options{Degree: btreeDegree, NoLocks: true}),
 	}
 }
 
@@ -130,14 +129,15 @@ func (c *contents[T]) with(s *snapshot, changes []change, decode func(*entry) *i
 	r := &revision[T]{number: s.revision}
 	next := *c
 	next.source, next.replaced = s, make(chan struct{})
-	// Clone writes to its receiver, and a reader may be cloning too, so it gets a copy.
+	// Copy writes to its receiver, which a reader may be copying too. So it is called on a
+	// shallow copy of each tree.
 	items, failed, postings := *c.items, *c.failed, *c.postings
-	next.items, next.failed, next.postings = items.Clone(), failed.Clone(), postings.Clone()
+	next.items, next.failed, next.postings = items.Copy(), failed.Copy(), postings.Copy()
 	next.err = sync.OnceValue(func() error { return fault.LeftOut(next.undecodable()) })
 	for _, change := range changes {
 		var t transition[T]
-		if t.before, _ = next.items.Delete(&item[T]{key: change.key()}); t.before != nil {
-			next.failed.Delete(t.before)
+		if t.before, _ = next.items.Delete(change.key()); t.before != nil {
+			next.failed.Delete(t.before.key)
 			for _, term := range t.before.terms {
 				next.postings.Delete(posting[T]{term, t.before})
 			}
@@ -145,12 +145,12 @@ func (c *contents[T]) with(s *snapshot, changes []change, decode func(*entry) *i
 		}
 		if change.after != nil {
 			t.after = decode(change.after)
-			next.items.ReplaceOrInsert(t.after)
+			next.items.Set(t.after.key, t.after)
 			if t.after.err != nil {
-				next.failed.ReplaceOrInsert(t.after)
+				next.failed.Set(t.after.key, t.after)
 			}
 			for _, term := range t.after.terms {
-				next.postings.ReplaceOrInsert(posting[T]{term, t.after})
+				next.postings.Set(posting[T]{term, t.after})
 			}
 			r.bytes += t.after.bytes
 		}
@@ -161,7 +161,7 @@ func (c *contents[T]) with(s *snapshot, changes []change, decode func(*entry) *i
 
 // retryable returns the objects that could not be decoded, and might be another time.
 func (c *contents[T]) retryable() (entries []*entry) {
-	c.failed.Ascend(func(i *item[T]) bool {
+	c.failed.Scan(func(_ string, i *item[T]) bool {
 		switch i.err.Err.(type) { //nolint:errorlint // wrapped, these may be about a key service's answer
 		case *json.SyntaxError, *json.UnmarshalTypeError, fault.Plain: // the object itself is at fault
 		default:
@@ -173,7 +173,7 @@ func (c *contents[T]) retryable() (entries []*entry) {
 }
 
 func (c *contents[T]) undecodable() (errs []*resource.DecodeError) {
-	c.failed.Ascend(func(i *item[T]) bool {
+	c.failed.Scan(func(_ string, i *item[T]) bool {
 		errs = append(errs, i.err)
 		return true
 	})

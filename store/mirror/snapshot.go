@@ -8,7 +8,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/google/btree"
+	"github.com/tidwall/btree"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/modrev-kv/modrev/internal/conn"
@@ -44,13 +44,6 @@ func (e *entry) equal(other *entry) bool {
 		e.version == other.version && e.lease == other.lease && bytes.Equal(e.value, other.value)
 }
 
-// slot is an entry in the tree. It repeats the key, so that a search need not
-// visit each entry on its way, which would miss the processor's cache.
-type slot struct {
-	key   string
-	entry *entry
-}
-
 // change is what became of one key. One of the two may be nil.
 type change struct{ before, after *entry }
 
@@ -61,7 +54,7 @@ func (c change) key() string { return cmp.Or(c.after, c.before).key }
 type snapshot struct {
 	clusterID uint64
 	revision  int64
-	tree      *btree.BTreeG[slot]
+	tree      *btree.Map[string, *entry]
 	// verifiedIn is the history that the copy was found to be of. It is nil once the watch
 	// has broken.
 	verifiedIn *conn.Epoch
@@ -79,7 +72,7 @@ const btreeDegree = 16
 
 func newSnapshot(clusterID uint64, revision int64) *snapshot {
 	return &snapshot{
-		clusterID: clusterID, revision: revision, tree: btree.NewG(btreeDegree, func(a, b slot) bool { return a.key < b.key }),
+		clusterID: clusterID, revision: revision, tree: btree.NewMap[string, *entry](btreeDegree),
 		changed: make(chan struct{}), replaced: make(chan struct{}),
 	}
 }
@@ -100,13 +93,12 @@ func (s *snapshot) after(revision int64, events []*mvccpb.Event) (*snapshot, []c
 	if len(events) == 0 {
 		return next, nil
 	}
-	next.tree, next.seq, next.changed = s.tree.Clone(), s.seq+1, make(chan struct{})
+	next.tree, next.seq, next.changed = s.tree.Copy(), s.seq+1, make(chan struct{})
 	changes := make([]change, 0, len(events))
 	for _, event := range events {
 		var c change
 		if event.Type == mvccpb.Event_DELETE {
-			old, _ := next.tree.Delete(slot{key: string(event.Kv.Key)})
-			c.before = old.entry
+			c.before, _ = next.tree.Delete(string(event.Kv.Key))
 		} else {
 			c = next.put(event.Kv)
 		}
@@ -120,8 +112,8 @@ func (s *snapshot) after(revision int64, events []*mvccpb.Event) (*snapshot, []c
 // put may be called only before s is published.
 func (s *snapshot) put(kv *mvccpb.KeyValue) change {
 	e := newEntry(kv)
-	old, _ := s.tree.ReplaceOrInsert(slot{e.key, e})
-	return change{old.entry, e}
+	old, _ := s.tree.Set(e.key, e)
+	return change{old, e}
 }
 
 // since returns, in key order, how s differs from old under prefix.
@@ -147,14 +139,12 @@ func (s *snapshot) since(old *snapshot, prefix string) (changes []change) {
 
 // get returns nil for an absent key.
 func (s *snapshot) get(key string) *entry {
-	found, _ := s.tree.Get(slot{key: key})
-	return found.entry
+	found, _ := s.tree.Get(key)
+	return found
 }
 
 func (s *snapshot) under(prefix string) iter.Seq[*entry] {
 	return func(yield func(*entry) bool) {
-		s.tree.AscendGreaterOrEqual(slot{key: prefix}, func(next slot) bool {
-			return strings.HasPrefix(next.key, prefix) && yield(next.entry)
-		})
+		s.tree.Ascend(prefix, func(key string, e *entry) bool { return strings.HasPrefix(key, prefix) && yield(e) })
 	}
 }

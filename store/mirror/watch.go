@@ -58,7 +58,7 @@ func (v *View[T]) watch(ctx context.Context, opts WatchOptions[T], deliver func(
 	if c := v.current.Load(); opts.AfterRevision == 0 {
 		at = cursor{c.source.revision, c.position}
 		present := revision[T]{number: at.revision}
-		c.items.Ascend(func(i *item[T]) bool {
+		c.items.Scan(func(_ string, i *item[T]) bool {
 			present.changes = append(present.changes, transition[T]{after: i})
 			return true
 		})

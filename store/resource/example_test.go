@@ -5,8 +5,10 @@ import (
 	"context"
 	"crypto/aes"
 	"crypto/cipher"
+	"errors"
 	"fmt"
 	"log"
+	"strings"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/store"
@@ -131,4 +133,74 @@ func ExampleTransformer() {
 	}
 	fmt.Println(db.Value, bytes.Contains(stored.KV.Value, []byte("hunter2")))
 	// Output: map[password:hunter2 user:app] false
+}
+
+func ExampleConfig_admit() {
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+	deployments, err := resource.New(s, resource.Config[Deployment]{
+		Resource: "deployments",
+		Admit: func(_, next *resource.Object[Deployment]) error {
+			if next != nil && next.Value.Replicas > 10 {
+				return errors.New("too many replicas")
+			}
+			return nil
+		},
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+
+	web, err := deployments.Create(ctx, resource.Ref{Name: "web"}, Deployment{Replicas: 1}, resource.WriteOptions{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	_, err = deployments.MergePatch(ctx, web.Ref, []byte(`{"replicas":30}`), resource.WriteOptions{})
+	fmt.Println(strings.HasSuffix(err.Error(), "not admitted: too many replicas"))
+	// Output: true
+}
+
+func ExampleTx_List() {
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+	deployments, err := resource.New(s, resource.Config[Deployment]{Resource: "deployments"})
+	if err != nil {
+		log.Fatal(err)
+	}
+
+	for _, name := range []string{"web", "db"} {
+		_, err := s.Transact(ctx, func(tx *store.Tx) error {
+			others, err := deployments.In(tx).List(resource.ListOptions{})
+			if err != nil {
+				return err
+			}
+			fmt.Println(name, "joins", others)
+			_, err = deployments.In(tx).Create(resource.Ref{Name: name}, Deployment{}, resource.WriteOptions{})
+			return err
+		}, store.TransactOptions{})
+		if err != nil {
+			log.Fatal(err)
+		}
+	}
+	// Output:
+	// web joins []
+	// db joins [default/web]
 }

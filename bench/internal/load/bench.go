@@ -31,7 +31,10 @@ type Contender string
 const (
 	Peer   Contender = "etcd"
 	Modrev Contender = "modrev"
-	Floor  Contender = "floor"
+	// Client is the peer's code on store.NewClient.
+	Client Contender = "client"
+	// Floor is a bare gRPC call with a ready-made request, which no client can pass.
+	Floor Contender = "floor"
 	// Unshared is modrev without the scenario's options.
 	Unshared Contender = "unshared"
 )
@@ -46,6 +49,7 @@ type Bench struct {
 	value    []byte
 	modrev   modrev
 	unshared modrev // nil unless it contends
+	client   *peer  // likewise
 	bare     *grpc.ClientConn
 	floor    *floor
 	Version  string // of the leader
@@ -84,6 +88,11 @@ func Open(ctx context.Context, cfg clientv3.Config, parent string, s Scenario) (
 	b.peer.Client, err = kubernetes.New(cfg)
 	if err != nil {
 		return b, err
+	}
+	if slices.Contains(s.Contenders(), Client) {
+		if b.client, err = newClient(cfg, s.options(b.root)...); err != nil {
+			return b, err
+		}
 	}
 	if err := b.dialFloor(ctx, cfg, leader.Endpoint); err != nil {
 		return b, err
@@ -128,13 +137,18 @@ func (b *Bench) listPrefix() string { return b.root + "list/" }
 // timed part to run.
 func (b *Bench) Round(ctx context.Context, who Contender, ops int, around func(timed func())) (Sample, error) {
 	r := round{Bench: b, prefix: b.root + "round/", callers: b.scenario.Callers, ops: ops}
-	r.client = map[Contender]client{Peer: b.peer, Modrev: b.modrev, Floor: b.floor, Unshared: b.unshared}[who]
+	r.client = map[Contender]client{Peer: b.peer, Modrev: b.modrev, Client: b.client, Floor: b.floor, Unshared: b.unshared}[who]
 	ctx, cancel := context.WithCancel(ctx) // ends the round's watches
 	defer cancel()
-	w, err := b.scenario.workload(ctx, r)
+	workload, perCall := b.scenario.workload, 1
+	if who == Floor && b.scenario.batches != nil {
+		workload, perCall = b.scenario.batches, floorBatch
+		r.callers, r.ops = r.callers/floorBatch, max(ops/floorBatch, 1)
+	}
+	w, err := workload(ctx, r)
 	var sample Sample
 	if err == nil {
-		around(func() { sample, err = measure(ctx, r.callers, ops, w) })
+		around(func() { sample, err = measure(ctx, r.callers, r.ops, perCall, w) })
 	}
 	if err == nil {
 		var left []*mvccpb.KeyValue
@@ -163,6 +177,9 @@ func (b *Bench) Close(clean bool) (err error) {
 	}
 	if b.peer.Client != nil {
 		err = errors.Join(err, b.peer.Close())
+	}
+	if b.client != nil {
+		err = errors.Join(err, b.client.Close())
 	}
 	if b.unshared.Store != nil {
 		err = errors.Join(err, b.unshared.Close())

@@ -110,6 +110,16 @@ type peer struct {
 	leaseUse int
 }
 
+func newClient(cfg clientv3.Config, opts ...store.Option) (*peer, error) {
+	c, err := store.NewClient(cfg, opts...)
+	if err != nil {
+		return nil, err
+	}
+	k := &kubernetes.Client{Client: c}
+	k.Kubernetes = k
+	return &peer{Client: k}, nil
+}
+
 func (p *peer) put(ctx context.Context, key string, value []byte, revision int64) (verdict, error) {
 	return p.Kubernetes.OptimisticPut(ctx, key, value, revision, kubernetes.PutOptions{GetOnFailure: revision != 0})
 }
@@ -214,60 +224,4 @@ func (p *peer) stream(ctx context.Context, prefix string, page func([]*mvccpb.Ke
 		page(chunk.Kvs)
 	}
 	return nil
-}
-
-// floor is the least that a write can cost: a bare gRPC call to the leader,
-// with a request that was made beforehand. It serves only writes.
-type floor struct {
-	client
-	kv       pb.KVClient
-	requests sync.Pool
-}
-
-type readyMade struct {
-	request  pb.TxnRequest
-	key      []byte
-	revision pb.Compare_ModRevision
-	put      pb.PutRequest
-	remove   pb.DeleteRangeRequest
-	read     pb.RangeRequest
-
-	onPut, onRemove, onFailure []*pb.RequestOp
-}
-
-func newReadyMade() any {
-	r := &readyMade{}
-	r.request.Compare = []*pb.Compare{{Target: pb.Compare_MOD, TargetUnion: &r.revision}}
-	r.onPut = []*pb.RequestOp{{Request: &pb.RequestOp_RequestPut{RequestPut: &r.put}}}
-	r.onRemove = []*pb.RequestOp{{Request: &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: &r.remove}}}
-	r.onFailure = []*pb.RequestOp{{Request: &pb.RequestOp_RequestRange{RequestRange: &r.read}}}
-	return r
-}
-
-func (f *floor) remove(ctx context.Context, key string, revision int64) (verdict, error) {
-	return f.put(ctx, key, nil, revision)
-}
-
-// put deletes if value is nil.
-func (f *floor) put(ctx context.Context, key string, value []byte, revision int64) (verdict, error) {
-	r := f.requests.Get().(*readyMade)
-	defer f.requests.Put(r)
-	r.key = append(r.key[:0], key...)
-	r.request.Compare[0].Key, r.put.Key, r.remove.Key, r.read.Key = r.key, r.key, r.key, r.key
-	r.revision.ModRevision, r.put.Value = revision, value
-	r.request.Success, r.request.Failure = r.onPut, r.onFailure
-	if value == nil {
-		r.request.Success = r.onRemove
-	}
-	if revision == 0 {
-		r.request.Failure = nil
-	}
-	reply, err := f.kv.Txn(ctx, &r.request)
-	v := verdict{Succeeded: reply.GetSucceeded(), Revision: reply.GetHeader().GetRevision()}
-	for _, response := range reply.GetResponses() {
-		for _, kv := range response.GetResponseRange().GetKvs() {
-			v.KV = kv
-		}
-	}
-	return v, err
 }

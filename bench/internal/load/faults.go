@@ -82,7 +82,12 @@ func (f Fault) Run(ctx context.Context) (_ map[Contender]Tally, err error) {
 		return nil, err
 	}
 	defer func() { _ = theirs.Close() }()
-	clients := map[Contender]client{Peer: &peer{Client: theirs}}
+	ours, err := newClient(c.Config())
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = ours.Close() }()
+	clients := map[Contender]client{Peer: &peer{Client: theirs}, Client: ours}
 	for who, opt := range map[Contender]store.Option{Modrev: {}, Receipts: store.WithReceipts("/receipts/")} {
 		s, err := store.Open(ctx, c.Config(), opt)
 		if err != nil {

@@ -62,7 +62,8 @@ func watchHeap() (peak func() uint64) {
 	}
 }
 
-func measure(ctx context.Context, callers, ops int, w work) (Sample, error) {
+// measure makes ops calls, each of which counts as perCall operations.
+func measure(ctx context.Context, callers, ops, perCall int, w work) (Sample, error) {
 	latencies := make([]time.Duration, ops)
 	var next atomic.Int64
 	var failure atomic.Pointer[error]
@@ -100,9 +101,9 @@ func measure(ctx context.Context, callers, ops int, w work) (Sample, error) {
 	}
 
 	slices.Sort(latencies)
-	n := float64(ops)
+	n := float64(ops * perCall)
 	return Sample{
-		Ops: ops, OpsPerSecond: n / after.at.Sub(before.at).Seconds(),
+		Ops: ops * perCall, OpsPerSecond: n / after.at.Sub(before.at).Seconds(),
 		P50: latencies[ops/2].Seconds(), P99: latencies[ops*99/100].Seconds(),
 		CPU:          (after.cpu - before.cpu).Seconds() / n,
 		Bytes:        float64(after.memory.TotalAlloc-before.memory.TotalAlloc) / n,

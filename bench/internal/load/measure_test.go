@@ -21,7 +21,7 @@ func TestInterruptWaitsForTheCallInFlightAndStartsNoOther(t *testing.T) {
 				ctx, interrupt := context.WithCancel(t.Context())
 				time.AfterFunc(interruptAt, interrupt)
 				began, calls := time.Now(), 0
-				_, err := measure(ctx, 1, 10, work{do: func(ctx context.Context, _, _ int) error {
+				_, err := measure(ctx, 1, 10, 1, work{do: func(ctx context.Context, _, _ int) error {
 					calls++
 					select {
 					case <-time.After(c.answerAt):

@@ -14,16 +14,20 @@ type Scenario struct {
 	Members, Callers int
 	Keys             int  // that a list reads
 	Events           int  // that a watch delivers in one operation
+	Ops              int  // in a round; 0 for as many as fill it
 	Long             bool // takes minutes, so runs only on request
 	// RoundTrip, if set, is added between the clients and etcd.
 	RoundTrip time.Duration
 
 	workload         workload
-	valueSize        int  // 0: 1 KiB
-	singleWrites     bool // the floor can run it
+	valueSize        int      // 0: 1 KiB
+	batches          workload // of the floor, if that sends batches
+	singleWrites     bool     // the floor can run the workload itself
+	client           bool     // store.NewClient contends
 	shared, receipts bool
 	across           bool // shares revisions across the directories of the keys
 	skewed           bool
+	blind            bool // etcd's client type makes plain Puts, for which a Store has no call
 }
 
 // Name is unique among the scenarios, and is a valid benchmark name.
@@ -43,13 +47,17 @@ func (s Scenario) Name() string {
 
 // Contenders returns who runs the scenario.
 func (s Scenario) Contenders() []Contender {
-	if s.singleWrites {
-		return []Contender{Peer, Modrev, Floor}
+	all := []Contender{Peer, Modrev}
+	if s.client {
+		all = append(all, Client)
+	}
+	if s.singleWrites || s.batches != nil {
+		all = append(all, Floor)
 	}
 	if s.shared && s.RoundTrip > 0 {
-		return []Contender{Peer, Modrev, Unshared}
+		all = append(all, Unshared)
 	}
-	return []Contender{Peer, Modrev}
+	return all
 }
 
 func (s Scenario) options(prefix string) (opts []store.Option) {
@@ -72,28 +80,29 @@ func Scenarios() []Scenario { return append(nearby(), far()...) }
 
 func far() (all []Scenario) {
 	const ms = time.Millisecond
-	for _, roundTrip := range []time.Duration{5 * ms, 20 * ms, 50 * ms} {
-		for _, callers := range []int{4, 16, 64, 256, 1024} {
-			all = append(all, Scenario{Work: "far-get", Members: 1, Callers: callers, RoundTrip: roundTrip, workload: get})
+	for _, roundTrip := range []time.Duration{5 * ms, 50 * ms} {
+		for _, callers := range []int{4, 64, 256, 1024} {
+			all = append(all, Scenario{Work: "far-get", Members: 1, Callers: callers, RoundTrip: roundTrip, workload: get, client: roundTrip == 50*ms})
 		}
 	}
 	return append(all,
 		Scenario{Work: "far-shared-update", Members: 1, Callers: 256, RoundTrip: 50 * ms, workload: update, shared: true},
 		Scenario{Work: "far-shared-update-64KiB", Members: 1, Callers: 64, RoundTrip: 50 * ms, workload: update, shared: true, valueSize: 64 << 10},
 		Scenario{Work: "far-across-6", Members: 1, Callers: 256, RoundTrip: 50 * ms, workload: spreadOver(sixGroups), across: true},
-		Scenario{Work: "far-across-16", Members: 1, Callers: 256, RoundTrip: 50 * ms, workload: spreadOver(sixteenGroups), across: true},
+		Scenario{Work: "far-across-16", Members: 1, Callers: 256, RoundTrip: 50 * ms, workload: spreadOver(sixteenGroups), across: true, client: true},
 		Scenario{Work: "far-across-1", Members: 1, Callers: 256, RoundTrip: 50 * ms, workload: update, across: true},
-		Scenario{Work: "far-list", Members: 1, Callers: 1, Keys: 50_000, RoundTrip: 50 * ms, workload: listing(whole)},
+		Scenario{Work: "far-list", Members: 1, Callers: 1, Keys: 50_000, RoundTrip: 50 * ms, workload: listing(whole), client: true},
+		Scenario{Work: "far-backlog", Members: 1, Callers: 1, Events: 50_000, RoundTrip: 50 * ms, workload: backlog, client: true},
 		Scenario{Work: "far-get-many", Members: 1, Callers: 1, Keys: 100_000, RoundTrip: 20 * ms, workload: getMany},
 	)
 }
 
 func nearby() []Scenario {
 	return []Scenario{
-		{Work: "get", Members: 1, Callers: 1, workload: get},
-		{Work: "get", Members: 1, Callers: 256, workload: get},
-		{Work: "update", Members: 1, Callers: 1, workload: update, singleWrites: true},
-		{Work: "update", Members: 1, Callers: 256, workload: update, singleWrites: true},
+		{Work: "get", Members: 1, Callers: 1, workload: get, client: true},
+		{Work: "get", Members: 1, Callers: 256, workload: get, batches: batchedGets, client: true},
+		{Work: "update", Members: 1, Callers: 1, workload: update, singleWrites: true, client: true},
+		{Work: "update", Members: 1, Callers: 256, workload: update, singleWrites: true, client: true},
 		{Work: "update", Members: 3, Callers: 64, workload: update, singleWrites: true},
 		{Work: "create", Members: 1, Callers: 256, workload: create, singleWrites: true},
 		{Work: "conflict", Members: 1, Callers: 256, workload: conflict, singleWrites: true},
@@ -102,21 +111,23 @@ func nearby() []Scenario {
 		{Work: "hot-key", Members: 1, Callers: 64, workload: hotKey(false)},
 		{Work: "mix", Members: 1, Callers: 64, workload: mix},
 		{Work: "shared-update", Members: 1, Callers: 1, workload: update, shared: true},
-		{Work: "shared-update", Members: 1, Callers: 256, workload: update, shared: true},
+		{Work: "shared-update", Members: 1, Callers: 256, workload: update, batches: batchedUpdates, shared: true},
+		{Work: "shared-receipts-update", Members: 1, Callers: 256, workload: update, batches: batchedUpdates, shared: true, receipts: true},
 		{Work: "shared-update", Members: 3, Callers: 256, workload: update, shared: true},
 		{Work: "across-6", Members: 1, Callers: 1, workload: spreadOver(sixGroups), across: true},
 		{Work: "across-6", Members: 1, Callers: 256, workload: spreadOver(sixGroups), across: true},
 		{Work: "across-6", Members: 3, Callers: 256, workload: spreadOver(sixGroups), across: true},
-		{Work: "across-16", Members: 1, Callers: 256, workload: spreadOver(sixteenGroups), across: true},
+		{Work: "across-16", Members: 1, Callers: 256, workload: spreadOver(sixteenGroups), across: true, client: true},
+		{Work: "across-16-put", Members: 1, Callers: 256, workload: spreadOver(sixteenGroups), across: true, client: true, blind: true},
 		{Work: "across-1", Members: 1, Callers: 256, workload: update, across: true},
 		{Work: "combine", Members: 1, Callers: 64, workload: hotKey(true)},
 		{Work: "receipts-update", Members: 1, Callers: 1, workload: update, receipts: true},
 		{Work: "receipts-update", Members: 1, Callers: 256, workload: update, receipts: true},
-		{Work: "200-watches", Members: 1, Callers: 16, workload: watching(200)},
-		{Work: "live-watch", Members: 1, Callers: 16, workload: watching(1)},
-		{Work: "watch-backlog", Members: 1, Callers: 1, Events: 20_000, workload: backlog, valueSize: 100},
+		{Work: "200-watches", Members: 1, Callers: 16, Ops: 800, workload: watching(200), client: true},
+		{Work: "live-watch", Members: 1, Callers: 16, workload: watching(1), client: true},
+		{Work: "watch-backlog", Members: 1, Callers: 1, Events: 20_000, workload: backlog, valueSize: 100, client: true},
 		{Work: "watch-deletes", Members: 1, Callers: 1, Events: 100_000, workload: massDelete, valueSize: 100},
-		{Work: "list", Members: 1, Callers: 1, Keys: 100_000, workload: listing(pageSize)},
+		{Work: "list", Members: 1, Callers: 1, Keys: 100_000, workload: listing(pageSize), client: true},
 		{Work: "pages", Members: 1, Callers: 1, Keys: 100_000, workload: listing(pages)},
 		{Work: "stream", Members: 1, Callers: 1, Keys: 100_000, workload: listing(0)},
 		{Work: "list", Members: 1, Callers: 1, Keys: 50_000, Long: true, workload: listing(pageSize)},

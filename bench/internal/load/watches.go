@@ -68,12 +68,12 @@ func (r round) follow(ctx context.Context, n, events int) (finish func() error, 
 	return watches.Wait, nil
 }
 
-// watching times updates, by etcd's client, until n watches have seen them all.
+// watching times creates, by etcd's client, until n watches have seen them all.
 func watching(n int) workload {
 	return func(ctx context.Context, r round) (work, error) {
 		writer := r
 		writer.client = r.peer
-		w, err := update(ctx, writer)
+		w, err := create(ctx, writer)
 		if err == nil {
 			w.finish, err = r.follow(ctx, n, r.ops)
 		}

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
@@ -221,7 +222,7 @@ const (
 func spreadOver(shares string) workload {
 	return func(ctx context.Context, r round) (work, error) {
 		groups := int(shares[len(shares)-1]-'a') + 1
-		keys := make([]string, groups*r.callers)
+		keys, text := make([]string, groups*r.callers), string(r.value)
 		for i := range keys {
 			keys[i] = fmt.Sprintf("%sgroup-%02d/object-%07d", r.prefix, i/r.callers, i)
 		}
@@ -229,6 +230,11 @@ func spreadOver(shares string) workload {
 		return work{
 			do: func(ctx context.Context, caller, _ int) error {
 				i := int(shares[rand.IntN(len(shares))]-'a')*r.callers + caller
+				if p, ok := r.client.(*peer); ok && r.scenario.blind {
+					reply, err := p.Put(ctx, keys[i], text)
+					revisions[i] = (*pb.PutResponse)(reply).GetHeader().GetRevision()
+					return err
+				}
 				v, err := r.client.put(ctx, keys[i], r.value, revisions[i])
 				revisions[i] = v.Revision
 				return expect(v.Succeeded, err)

@@ -192,7 +192,7 @@ func TestTLSEncryptionOverridesAndHealth(t *testing.T) {
 	metrics, err := r.http.Get().AbsPath("/metrics").DoRaw(t.Context())
 	require.NoError(t, err)
 	assert.Contains(t, string(metrics), `apiserver_storage_size_bytes{storage_cluster_id="etcd-1"}`)
-	assert.Contains(t, string(metrics), `modrev_operation_duration_seconds_count{operation="put",result="ok"}`)
+	assert.Contains(t, string(metrics), `modrev_operation_duration_seconds_count{operation="put",result="ok",storage_cluster_id="etcd-0"}`)
 	assert.Regexp(t, "(?m)^apiserver_encryption_config_controller_last_config_info", string(metrics))
 
 	other.Members()[0].Stop()
