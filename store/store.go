@@ -114,7 +114,7 @@ func newStore(cfg clientv3.Config, opts []Option) (*Store, error) {
 	p.KV = pb.NewKVClient(conn.Retrying{ClientConnInterface: cluster})
 	p.Getter = read.NewGetter(cluster, p.Metrics, !s.settings.loneGets)
 	p.Scanner = read.NewScanner(p.KV, cluster.History(), cfg.MaxCallRecvMsgSize)
-	p.Watches = watch.NewHub(cluster, cluster.History(), p.Metrics)
+	p.Watches = watch.NewHub(cluster, cluster.History(), cluster.RoundTrip, p.Metrics)
 	p.Leases = leasing.New(cluster, cluster.Proxied, s.ctx.Done())
 	p.Committer = write.NewCommitter(cluster, p.Leases, s.settings.receiptPrefix, p.Metrics)
 	s.parts, s.unobserve = p, p.Metrics.ObserveMembers(cluster.Health)

@@ -51,6 +51,7 @@ type Queues[Q, R any] struct {
 
 	mu      sync.Mutex // guards all queues
 	byScope map[conn.Scope]*queue[Q, R]
+	spare   sync.Pool // of calls that have been answered
 }
 
 // queue has the calls of one scope. It is dropped with the last of them, unless its
@@ -82,7 +83,7 @@ type call[Q, R any] struct {
 	queued  time.Time
 	flight  *flight // nil until sent; guarded by Queues.mu
 
-	done  chan struct{} // closed once reply or err is set
+	done  chan struct{} // gets a value once reply or err is set
 	reply R
 	err   error
 }
@@ -167,7 +168,11 @@ func (q *queue[Q, R]) join(ctx context.Context, request Q) (reply R, err error) 
 	if q.Queued != nil {
 		q.Queued(request)
 	}
-	c := &call[Q, R]{ctx: ctx, request: request, queued: time.Now(), done: make(chan struct{})}
+	c, reused := q.spare.Get().(*call[Q, R])
+	if !reused {
+		c = &call[Q, R]{done: make(chan struct{}, 1)}
+	}
+	c.ctx, c.request, c.queued = ctx, request, time.Now()
 	q.mu.Lock()
 	q.waiting = append(q.waiting, c)
 	q.dispatch(c.queued)
@@ -175,7 +180,10 @@ func (q *queue[Q, R]) join(ctx context.Context, request Q) (reply R, err error) 
 
 	select {
 	case <-c.done:
-		return c.reply, c.err
+		reply, err = c.reply, c.err
+		*c = call[Q, R]{done: c.done}
+		q.spare.Put(c)
+		return reply, err
 	case <-ctx.Done():
 		return reply, q.withdraw(c)
 	}
@@ -246,7 +254,7 @@ func (q *queue[Q, R]) sendBatch(now time.Time) {
 			left = append(left, c)
 		default:
 			c.err = errApart
-			close(c.done)
+			c.done <- struct{}{}
 		}
 	}
 	clear(q.waiting[len(left):])
@@ -280,7 +288,7 @@ func (q *queue[Q, R]) send(ctx context.Context, calls []*call[Q, R], sent time.T
 			c.reply = replies[i]
 		}
 		c.err = err
-		close(c.done)
+		c.done <- struct{}{}
 	}
 }
 

@@ -13,6 +13,7 @@
 package conn
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -167,6 +168,14 @@ func (c *Cluster) Leaderless() bool {
 func (c *Cluster) State() (_ connectivity.State, changed <-chan struct{}) {
 	r := c.route.Load()
 	return r.state, r.stateChanged
+}
+
+// RoundTrip returns that of the nearest member that can take calls, or 0.
+func (c *Cluster) RoundTrip() time.Duration {
+	if usable := c.route.Load().usable; len(usable) > 0 {
+		return slices.MinFunc(usable, func(a, b choice) int { return cmp.Compare(a.latency, b.latency) }).latency
+	}
+	return 0
 }
 
 // ID returns that of the chosen cluster, or 0 if no member has told it.

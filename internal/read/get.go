@@ -153,12 +153,25 @@ func (g *Getter) read(ctx context.Context, lookups []lookup, opts ...grpc.CallOp
 	return g.readInTxn(ctx, lookups, opts...)
 }
 
-func (g *Getter) readInTxn(ctx context.Context, lookups []lookup, opts ...grpc.CallOption) ([]Entry, error) {
+// txnOf makes the operations in one block, since they would be a quarter of all that a
+// shared Get allocates.
+func txnOf(lookups []lookup) *pb.TxnRequest {
+	ops := make([]struct {
+		op      pb.RequestOp
+		kind    pb.RequestOp_RequestRange
+		request pb.RangeRequest
+	}, len(lookups))
 	request := &pb.TxnRequest{Success: make([]*pb.RequestOp, len(lookups))}
 	for i, l := range lookups {
-		request.Success[i] = rpc.RangeOp(l.request())
+		o := &ops[i]
+		o.request.Key, o.request.Revision, o.request.Serializable = []byte(l.key), l.revision, l.local
+		o.kind.RequestRange, o.op.Request, request.Success[i] = &o.request, &o.kind, &o.op
 	}
-	reply, err := g.kv.Txn(ctx, request, opts...)
+	return request
+}
+
+func (g *Getter) readInTxn(ctx context.Context, lookups []lookup, opts ...grpc.CallOption) ([]Entry, error) {
+	reply, err := g.kv.Txn(ctx, txnOf(lookups), opts...)
 	if err == nil && len(reply.Responses) != len(lookups) {
 		err = &fault.Error{Class: fault.ErrInvalid, Cause: errors.New("the reply is incomplete")}
 	}

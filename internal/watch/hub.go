@@ -42,10 +42,11 @@ const (
 
 // Hub is safe for concurrent use. It runs goroutines only while it has watches.
 type Hub struct {
-	watches pb.WatchClient // makes one attempt
-	kv      pb.KVClient    // retries
-	history *conn.History
-	metrics *telemetry.Metrics
+	watches   pb.WatchClient // makes one attempt
+	kv        pb.KVClient    // retries
+	history   *conn.History
+	roundTrip func() time.Duration
+	metrics   *telemetry.Metrics
 
 	queuedBytes atomic.Int64 // of all queues; what several share counts once
 
@@ -55,11 +56,11 @@ type Hub struct {
 	lane        [Client + 1][stages]uint8 // that gets the new watches of each kind
 }
 
-// NewHub returns a Hub on cc, which has that history.
-func NewHub(cc grpc.ClientConnInterface, history *conn.History, metrics *telemetry.Metrics) *Hub {
+// NewHub returns a Hub on cc, which has that history and that distance.
+func NewHub(cc grpc.ClientConnInterface, history *conn.History, roundTrip func() time.Duration, metrics *telemetry.Metrics) *Hub {
 	return &Hub{
 		watches: pb.NewWatchClient(cc), kv: pb.NewKVClient(conn.Retrying{ClientConnInterface: cc}),
-		history: history, metrics: metrics, streams: map[streamKey]*stream{}, subscribers: map[*subscriber]struct{}{},
+		history: history, roundTrip: roundTrip, metrics: metrics, streams: map[streamKey]*stream{}, subscribers: map[*subscriber]struct{}{},
 	}
 }
 

@@ -34,7 +34,7 @@ type scriptedStream struct {
 func newScript(revision int64) *script {
 	s, tracker := &script{requests: make(chan *pb.WatchRequest, 1000), replies: make(chan *pb.WatchResponse)}, &conn.History{}
 	tracker.Epoch().Saw(revision)
-	s.hub = NewHub(s, tracker, nil)
+	s.hub = NewHub(s, tracker, func() time.Duration { return 0 }, nil)
 	return s
 }
 

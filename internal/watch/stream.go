@@ -13,7 +13,9 @@ import (
 )
 
 const (
-	maxCatchUpBytes = 32 << 20
+	// A larger message is refused and asked for again in another form. That takes three
+	// round trips, so from farAway on, one is taken whole if the queues have room for it.
+	maxCatchUpBytes, farAway = 32 << 20, 10 * time.Millisecond
 	// If etcd refuses a stream's token, grpc-proxy never confirms the watch. So
 	// the wait for that is bounded, by a time that doubles whenever it runs out.
 	firstConfirmTimeout, longestConfirmTimeout = 2 * time.Second, time.Minute

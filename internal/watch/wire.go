@@ -39,6 +39,9 @@ func (st *stream) open() (pb.Watch_WatchClient, error) {
 	limit := math.MaxInt32 // only the server chooses the size, so the user's limit cannot apply
 	if st.key.stage == behind {
 		limit = maxCatchUpBytes
+		if st.hub.roundTrip() > farAway {
+			limit = maxQueuedBytes
+		}
 	}
 	var wire pb.Watch_WatchClient
 	err := conn.Unbounded.Do(st.ctx, func() (err error) {

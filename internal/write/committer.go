@@ -71,7 +71,8 @@ type Options struct {
 }
 
 // Do commits body, and returns etcd's reply or one that is the same. It may go on reading
-// body after it has returned an error, but not the values of its puts.
+// body after it has returned an error, but not the values of its puts. Unless opts.OwnsValues,
+// it may replace those, so body cannot be sent again.
 func (c *Committer) Do(ctx context.Context, body *pb.TxnRequest, opts Options) (*pb.TxnResponse, error) {
 	w := &write{Options: opts, body: body}
 	for key := range writtenKeys(body) {
@@ -81,7 +82,11 @@ func (c *Committer) Do(ctx context.Context, body *pb.TxnRequest, opts Options) (
 	}
 	s := state{body: body, receipt: c.slots != nil && !opts.Bare}
 	w.Patient = w.Patient && !s.receipt // a receipt tells sooner
-	return c.run(ctx, w, s)
+	reply, err := c.run(ctx, w, s)
+	if w.values != nil && err == nil { // or else a batch may still be reading them
+		valueBuffers.Put(w.values)
+	}
+	return reply, err
 }
 
 // DoFitting is Do for a transaction that was made without regard to receipts. It goes
@@ -109,6 +114,7 @@ type write struct {
 	Options
 	body   *pb.TxnRequest
 	groups []string // of the keys that it writes
+	values *[]byte  // holds the copies of its values, if it has had to queue
 	bytes  int      // at least what body takes on the wire; set if it may share
 }
 

@@ -1,9 +1,9 @@
 package write
 
 import (
-	"bytes"
 	"context"
 	"errors"
+	"hash/maphash"
 	"math"
 	"slices"
 	"sync"
@@ -78,15 +78,20 @@ func (w *write) measure() (plain bool) {
 	}) && plain
 }
 
+var valueBuffers = sync.Pool{New: func() any { return new([]byte) }}
+
 // ownValues copies the values, which a caller that cancels takes back while the batch goes on.
 func (w *write) ownValues() {
 	if w.OwnsValues {
 		return
 	}
-	w.OwnsValues = true
+	w.OwnsValues, w.values = true, valueBuffers.Get().(*[]byte)
+	*w.values = slices.Grow((*w.values)[:0], w.bytes)
 	rpc.EachOp(w.body, func(op *pb.RequestOp) bool {
 		if put := op.GetRequestPut(); put != nil {
-			put.Value = bytes.Clone(put.Value)
+			start := len(*w.values)
+			*w.values = append(*w.values, put.Value...)
+			put.Value = (*w.values)[start:]
 		}
 		return true
 	})
@@ -210,17 +215,19 @@ func (b batchSize) ops() int { return b.children + b.widest }
 
 // claims holds the keys that a batch touches, and whether it writes each. Every comparison
 // sees the state before the whole batch, so no child may write a key that another touches.
-type claims map[string]bool
+// They are held by their hashes, since a collision only keeps two writes apart.
+type claims map[uint64]bool
+
+var claimSeed = maphash.MakeSeed()
 
 // admit claims w's keys unless they clash.
 func (c claims) admit(w *write) bool {
 	return w.eachKey(func(key []byte, writes bool) bool {
-		written, touched := c[string(key)]
+		written, touched := c[maphash.Bytes(claimSeed, key)]
 		return !written && (!touched || !writes)
 	}) && w.eachKey(func(key []byte, writes bool) bool {
-		if written, touched := c[string(key)]; !touched || writes && !written {
-			c[string(key)] = writes
-		}
+		hash := maphash.Bytes(claimSeed, key)
+		c[hash] = c[hash] || writes
 		return true
 	})
 }
