@@ -3,6 +3,9 @@ APISERVER := integration/apiserver
 CONTROLPLANE := integration/controlplane
 KUBE_APISERVER := integration/kube-apiserver
 
+# The integration tests, but for those that need the machine to themselves.
+SUBJECTS := $(addprefix ./integration/,faults connection client watches leases storage resources)
+
 # The race detector needs a C compiler. Without one, the tests run without it.
 RACE ?= $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 SOAK ?= 2m
@@ -25,14 +28,14 @@ demo: ## a storage layer's day, on embedded etcd
 quick: ## the tests beside the library's packages, in seconds
 	go test -short ./internal/... ./txn ./lease ./store/...
 
-# The race detector makes etcd several times slower, so it gets the short tests.
-# Then all of them run without it, and with shared revisions. Most integration tests
-# wait for etcd's timers, so many run at once, but beside nothing else.
+# The race detector makes etcd several times slower, so it gets the short tests, with
+# shared revisions. Then all of them run without it, on the default settings. Most
+# integration tests wait for etcd's timers, so many run at once.
 test: ## all tests, with the race detector
 	go test $(RACE) -short ./internal/... ./txn ./lease ./store/... ./integration/etcdtest
-	go test $(RACE) -short -parallel 8 ./integration
-	go test ./internal/write ./internal/transact ./bench/... ./examples/... ./docs
-	go test -parallel 16 ./integration -shared
+	go test $(RACE) -short -p 2 -parallel 4 $(SUBJECTS) -shared
+	go test -p 3 -parallel 8 ./bench/... ./examples/... $(SUBJECTS) ./integration ./internal/write ./internal/transact ./docs
+	go test ./integration/deadlines
 	cd $(CONTROLPLANE) && go test $(RACE) ./... ../apiserver/...
 
 # With the tests' flags, so that the two share what is compiled.
@@ -59,7 +62,7 @@ bench-apiserver: ## storage.Interface on modrev beside the stock one
 
 soak: ## the fault tests with fresh seeds, each for SOAK
 	seed=$$(date +%s); for shared in false true; do \
-		go test $(RACE) ./integration -v -timeout 0 -run TestFaults -parallel 8 \
+		go test $(RACE) ./integration/faults -v -timeout 0 -run TestFaults -parallel 8 \
 			-soak $(SOAK) -seed $$seed -shared=$$shared -failures $(CURDIR)/out/soak || exit 1; \
 	done
 
@@ -74,7 +77,7 @@ compat: compat-etcd compat-kubernetes ## the tests on older etcd, which it build
 
 compat-etcd: $(COMPAT:%=$(BIN)/etcd-%)
 	for version in $(COMPAT); do \
-		ETCDTEST_BINARY=$(BIN)/etcd-$$version go test ./integration -count 1 -parallel 16 || exit 1; \
+		ETCDTEST_BINARY=$(BIN)/etcd-$$version go test $(SUBJECTS) ./integration/deadlines -count 1 -p 2 -parallel 8 || exit 1; \
 	done
 
 $(BIN)/etcd-%:

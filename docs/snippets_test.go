@@ -195,7 +195,6 @@ var _ = func(t *testing.T) error {
 }
 
 var _ = func(ctx context.Context, cfg clientv3.Config) error {
-	// client, err := kubernetes.New(cfg)
 	s, err := store.Open(ctx, cfg)
 	if err != nil {
 		return err

@@ -3,6 +3,7 @@ package integration
 import (
 	"os"
 	"os/exec"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -12,20 +13,37 @@ import (
 
 const module = "github.com/modrev-kv/modrev/"
 
-func TestImportsGoOneWay(t *testing.T) {
-	for importer, forbidden := range map[string][]string{
-		"store": {"go.etcd.io/etcd/server", "go.etcd.io/bbolt", "k8s.io/", "sigs.k8s.io/", "github.com/google/btree", "gonum.org", module + "store/"},
-		"lease": {module + "store"},
-		"txn":   {module + "store", module + "lease"},
-	} {
-		linked, err := exec.Command("go", "list", "-deps", module+importer).Output()
-		require.NoError(t, err)
-		assert.Contains(t, string(linked), module+"internal/fault")
-		for _, prefix := range forbidden {
-			assert.NotContains(t, strings.TrimSuffix(string(linked), module+importer+"\n"), prefix, importer)
+func goList(t *testing.T, args ...string) string {
+	t.Helper()
+	out, err := exec.Command("go", append([]string{"list"}, args...)...).Output()
+	require.NoError(t, err)
+	return string(out)
+}
+
+func TestImportsGoDownTheTableOfTheArchitecture(t *testing.T) {
+	page, err := os.ReadFile("../docs/architecture.md")
+	require.NoError(t, err)
+	table, _, _ := strings.Cut(string(page), "\n## ")
+	rowOf := map[string]int{}
+	for row, line := range strings.Split(table, "\n| ")[1:] {
+		cell, _, _ := strings.Cut(line, " | ")
+		for _, name := range regexp.MustCompile("`([^`]+)`").FindAllStringSubmatch(cell, -1) {
+			rowOf[module+name[1]] = row
 		}
 	}
+	for line := range strings.Lines(goList(t, "-deps", "-f", `{{.ImportPath}} {{join .Imports " "}}`, module+"store/...")) {
+		if importer, imports, _ := strings.Cut(line, " "); strings.HasPrefix(importer, module) {
+			require.Contains(t, rowOf, importer)
+			for imported := range strings.FieldsSeq(imports) {
+				assert.True(t, !strings.HasPrefix(imported, module) || rowOf[imported] > rowOf[importer], "%s imports %s", importer, imported)
+			}
+		}
+	}
+}
+
+func TestStoreBringsLittleWithIt(t *testing.T) {
+	assert.NotRegexp(t, `go.etcd.io/(etcd/server|bbolt)|k8s.io/|btree`, goList(t, "-deps", module+"store"))
 	goMod, err := os.ReadFile("../go.mod")
 	require.NoError(t, err)
-	assert.NotRegexp(t, `replace|k8s\.io/(api|apimachinery|apiserver|client-go) `, string(goMod))
+	assert.NotRegexp(t, `replace|k8s\.io/(api|apimachinery|apiserver|client-go) |/plot|google/btree`, string(goMod))
 }

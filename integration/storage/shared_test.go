@@ -1,0 +1,284 @@
+package storage
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/kubernetes"
+
+	"github.com/modrev-kv/modrev/integration/etcdtest"
+	"github.com/modrev-kv/modrev/integration/internal/rig"
+	"github.com/modrev-kv/modrev/store"
+	"github.com/modrev-kv/modrev/txn"
+)
+
+type outcome struct {
+	txn.Result
+	err error
+}
+
+func jamWrites(t *testing.T, spy *rig.Spy, s *store.Store) (resume func()) {
+	t.Helper()
+	return spy.Stall(t, func(ctx context.Context) error {
+		return rig.Second(s.OptimisticPut(ctx, "/app/jam", nil, 1, store.PutOptions{}))
+	})
+}
+
+// commitTogether queues the requests in order, for the same batch.
+func commitTogether(t *testing.T, spy *rig.Spy, s *store.Store, requests ...txn.Request) []outcome {
+	t.Helper()
+	resume := jamWrites(t, spy, s)
+	outcomes := make([]outcome, len(requests))
+	var done []<-chan error
+	for i, request := range requests {
+		done = append(done, rig.Queue(t.Context(), t, func(ctx context.Context) error {
+			outcomes[i].Result, outcomes[i].err = s.Commit(ctx, request)
+			return nil
+		}))
+	}
+	resume()
+	for _, d := range done {
+		require.NoError(t, rig.Receive(t, d))
+	}
+	return outcomes
+}
+
+func create(key string, size int) txn.Request {
+	return txn.Request{Writes: []txn.Write{{Key: key, Value: make([]byte, size)}}, GetOnFailure: true}
+}
+
+func openSharing(t *testing.T, cfg clientv3.Config) (*rig.Spy, *store.Store) {
+	t.Helper()
+	spy, cfg := rig.SpyOn(cfg)
+	return spy, rig.Open(t, cfg, store.WithSharedRevisions())
+}
+
+func TestWritesShareARevisionOnlyWhenAsked(t *testing.T) {
+	c, _ := rig.Start(t)
+	plain, err := store.Open(t.Context(), c.Config())
+	require.NoError(t, err)
+	defer func() { _ = plain.Close() }()
+	_, sharing := openSharing(t, c.Config())
+	client := rig.KubernetesClient(t, sharing)
+
+	keys := rig.Numbered("/k/", 200)
+	revisions := make([]int64, len(keys))
+	rig.Concurrently(len(keys), func(i int) {
+		if i%2 == 0 {
+			put, _ := plain.OptimisticPut(t.Context(), keys[i], nil, 0, store.PutOptions{})
+			revisions[i] = put.Revision
+		} else {
+			put, _ := client.Kubernetes.OptimisticPut(t.Context(), keys[i], nil, 0, kubernetes.PutOptions{})
+			revisions[i] = put.Revision
+		}
+	})
+	slices.Sort(revisions)
+	assert.Len(t, slices.Compact(revisions), len(keys))
+}
+
+func TestEachSharedWriteGetsItsOwnVerdict(t *testing.T) {
+	c, _ := rig.Start(t)
+	spy, s := openSharing(t, c.Config())
+	taken := rig.Set(t, s, "taken", "winner")
+	guarded := create("guarded", 1)
+	guarded.Guards = []txn.Guard{{Key: "elsewhere", ModRevision: 1}}
+
+	got := commitTogether(t, spy, s, create("a", 1), create("taken", 1), guarded, create("b", 1))
+	assert.Equal(t, outcome{Result: txn.Result{Succeeded: true, Revision: taken + 1}}, got[0])
+	assert.Equal(t, got[0], got[3])
+	require.NoError(t, got[1].err)
+	assert.Equal(t, "winner", string(got[1].Current[0].Value))
+	require.ErrorIs(t, got[2].err, store.ErrGuardFailed)
+}
+
+func TestSharedWritesNeverSeeStaleState(t *testing.T) {
+	c, _ := rig.Start(t)
+	spy, s := openSharing(t, c.Config())
+	// Each may be created only while the other is absent.
+	left, right := create("left", 1), create("right", 1)
+	left.Guards, right.Guards = []txn.Guard{{Key: "right"}}, []txn.Guard{{Key: "left"}}
+	drop := txn.Request{Writes: []txn.Write{{Key: "doomed", Delete: true, ExpectedRevision: rig.Set(t, s, "doomed", "")}, {Key: "tomb"}}}
+	dropAgain := txn.Request{Writes: []txn.Write{drop.Writes[0], {Key: "second tomb"}}}
+
+	// A batch for each pair: etcd refuses one that puts a key twice, which would
+	// send the others alone.
+	for i, pair := range [][]txn.Request{{left, right}, {create("same", 1), create("same", 1)}, {drop, dropAgain}} {
+		got := commitTogether(t, spy, s, pair...)
+		assert.NotEqual(t, got[0].Succeeded, got[1].Succeeded, "exactly one of pair %d wins", i)
+	}
+
+	// A write never shares a revision with one that it guards against, in either order.
+	for i, key := range rig.Numbered("guarded/", 2) {
+		pair := []txn.Request{create(key, 1), create(key+"/dependent", 1)}
+		pair[1].Guards = []txn.Guard{{Key: key}}
+		got := commitTogether(t, spy, s, pair[i], pair[1-i])
+		writer, dependent := got[i], got[1-i]
+		require.True(t, writer.Succeeded)
+		if dependent.Succeeded {
+			assert.Less(t, dependent.Revision, writer.Revision)
+		} else {
+			assert.ErrorIs(t, dependent.err, store.ErrGuardFailed)
+		}
+	}
+}
+
+func TestOneBadSharedWriteFailsNoOther(t *testing.T) {
+	c, _ := rig.Start(t, etcdtest.WithAuth(), etcdtest.WithFlags("--max-request-bytes=100000", "--max-txn-ops=16"))
+	spy, s := openSharing(t, rig.AddUser(t, c, "/app/"))
+	deadLease := create("/app/leased", 1)
+	deadLease.Writes[0].LeaseID = 1
+	for class, bad := range map[error]txn.Request{
+		store.ErrLeaseNotFound: deadLease, store.ErrPermission: create("/secret", 1), store.ErrTooLarge: create("/app/huge", 150_000),
+	} {
+		got := commitTogether(t, spy, s, create("/app/a"+class.Error(), 1), bad, create("/app/b"+class.Error(), 1))
+		assert.True(t, got[0].Succeeded && got[2].Succeeded, "%v", got)
+		require.ErrorIs(t, got[1].err, class)
+		require.NotErrorIs(t, got[1].err, store.ErrOutcomeUnknown)
+	}
+
+	// The server's limits are low, and are learnt.
+	for _, prefix := range rig.Numbered("/app/many/", 4) {
+		var requests []txn.Request
+		for _, key := range rig.Numbered(prefix, 40) {
+			requests = append(requests, create(key, 4000))
+		}
+		for _, got := range commitTogether(t, spy, s, requests...) {
+			assert.True(t, got.Succeeded, got.err)
+		}
+	}
+	assert.Greater(t, spy.LargestTxn(), 3)
+}
+
+func TestLargeWinnerCostsNobodyAVerdict(t *testing.T) {
+	c, _ := rig.Start(t)
+	rig.Fill(t, c, []string{"huge"}, 600_000)
+	cfg := c.Config()
+	cfg.MaxCallRecvMsgSize = 100_000
+	spy, s := openSharing(t, cfg)
+	got := commitTogether(t, spy, s, create("small", 1), create("huge", 1))
+	assert.True(t, got[0].Succeeded, got[0].err)
+	require.NoError(t, got[1].err)
+	assert.False(t, got[1].Succeeded)
+}
+
+func TestCancelledSharedWriteGivesBackItsValue(t *testing.T) {
+	c, other := rig.Start(t)
+	link, cfg := rig.OwnLink(t, c)
+	spy, s := openSharing(t, cfg)
+	put := func(key string, value []byte) func(context.Context) error {
+		return func(ctx context.Context) error {
+			return rig.Second(s.OptimisticPut(ctx, key, value, 0, store.PutOptions{}))
+		}
+	}
+	resume := jamWrites(t, spy, s)
+	early, cancelEarly := context.WithCancel(t.Context())
+	late, cancelLate := context.WithCancel(t.Context())
+	value := []byte("mine")
+	queued, sent := rig.Queue(early, t, put("queued", nil)), rig.Queue(late, t, put("sent", value))
+	bystander := rig.Queue(t.Context(), t, put("bystander", nil))
+	cancelEarly()
+	err := rig.Receive(t, queued)
+	require.ErrorIs(t, err, context.Canceled)
+	require.NotErrorIs(t, err, store.ErrOutcomeUnknown)
+
+	link.Freeze()
+	resume() // which hands the queue to a batch, now or in a moment
+	cancelLate()
+	err = rig.Receive(t, sent)
+	copy(value, "else")
+	link.Heal()
+	require.NoError(t, rig.Receive(t, bystander))
+	assert.Nil(t, rig.Get(t, other, "queued"))
+	if kv := rig.Get(t, other, "sent"); kv != nil {
+		require.ErrorIs(t, err, store.ErrOutcomeUnknown)
+		assert.Equal(t, "mine", string(kv.Value))
+	}
+}
+
+func TestSharedWritesTakeTTLsAndReceipts(t *testing.T) {
+	c, other := rig.Start(t)
+	link, cfg := rig.OwnLink(t, c)
+	spy, cfg := rig.SpyOn(cfg)
+	s := rig.Open(t, cfg, store.WithSharedRevisions(), store.WithReceipts(rig.ReceiptPrefix))
+	keys := rig.Numbered("/k/", 600)
+	rig.Concurrently(100, func(writer int) {
+		for i, key := range keys[6*writer:][:6] {
+			if writer%25 == 0 && i == 3 {
+				link.DropReply()
+			}
+			put, err := s.OptimisticPut(rig.Within(t, rig.Patience), key, nil, 0, store.PutOptions{TTL: time.Hour})
+			assert.NoError(t, err)
+			found, _ := other.Get(t.Context(), key, store.GetOptions{})
+			assert.Equal(t, store.PutResponse{Succeeded: true, Revision: found.KV.GetModRevision()}, put)
+			assert.NotZero(t, found.KV.GetLease())
+		}
+	})
+	assert.Greater(t, spy.LargestTxn(), 2)
+}
+
+func TestWritesShareARevisionOnlyAcrossGroups(t *testing.T) {
+	c, _ := rig.Start(t)
+	spy, cfg := rig.SpyOn(c.Config())
+	s := rig.OpenAcross(t, cfg)
+	guarded, both := create("/nodes/a", 1), create("/events/a", 1)
+	guarded.Guards = []txn.Guard{{Key: "/pods/leader"}}
+	both.Writes = append(both.Writes, txn.Write{Key: "/pods/c"})
+	got := commitTogether(t, spy, s, create("/pods/a", 1), create("/pods/b", 1), both, guarded)
+	assert.Equal(t, got[0], got[3], "a guard claims no group")
+	revisions := []int64{got[0].Revision, got[1].Revision, got[2].Revision}
+	slices.Sort(revisions)
+	assert.Len(t, slices.Compact(revisions), 3)
+
+	client := rig.KubernetesClient(t, s)
+	resume := jamWrites(t, spy, s)
+	var puts [2]kubernetes.PutResponse
+	var done []<-chan error
+	for i, key := range []string{"/pods/k", "/nodes/k"} {
+		done = append(done, rig.Background(func() (err error) {
+			puts[i], err = client.Kubernetes.OptimisticPut(t.Context(), key, nil, 0, kubernetes.PutOptions{})
+			return err
+		}))
+	}
+	rig.Eventually(t, "the stall is waited out", func() bool { return spy.Read(func() int { return spy.LastTxn }) == 2 })
+	resume()
+	require.NoError(t, errors.Join(rig.Receive(t, done[0]), rig.Receive(t, done[1])))
+	assert.Equal(t, puts[0], puts[1])
+
+	for _, opts := range [][]store.Option{
+		{store.WithSharedRevisionsAcross(nil)},
+		{store.WithSharedRevisionsAcross(path.Dir), store.WithSharedRevisions()},
+		{store.WithSharedRevisionsAcross(path.Dir), store.WithSharedRevisionsAcross(path.Base)},
+	} {
+		require.ErrorIs(t, rig.Second(store.Open(t.Context(), cfg, opts...)), store.ErrInvalid)
+	}
+}
+
+func TestSharingAcrossGroupsTakesTTLsAndReceipts(t *testing.T) {
+	c, _ := rig.Start(t)
+	spy, cfg := rig.SpyOn(c.Config())
+	s := rig.OpenAcross(t, cfg, store.WithReceipts(rig.ReceiptPrefix))
+	rig.Concurrently(128, func(writer int) {
+		for i := range 6 {
+			if writer%32 == 0 && i == 3 {
+				c.Members()[0].Link().DropReply()
+			}
+			put, err := s.OptimisticPut(rig.Within(t, rig.Patience), fmt.Sprintf("/k/%d/%d.%d", writer%8, writer, i), nil, 0, store.PutOptions{TTL: time.Hour})
+			assert.True(t, put.Succeeded, err)
+		}
+	})
+	seen := map[string]bool{}
+	for _, event := range rig.EtcdEvents(t, c, "/k/") {
+		seen[fmt.Sprint(path.Dir(string(event.Kv.Key)), "@", event.Kv.ModRevision)] = event.Kv.Lease != 0
+	}
+	assert.Equal(t, slices.Repeat([]bool{true}, 128*6), slices.Collect(maps.Values(seen)))
+	assert.Greater(t, spy.LargestTxn(), 2)
+}
