@@ -27,11 +27,11 @@ import (
 // it, so that each caller should send its own.
 var ErrSendAlone = errors.New("the request cannot be shared")
 
-// errApart is for a request that does not fit into its batch.
+// errApart tells a queued caller that Plan has left its request out, so it must send it alone.
 var errApart = errors.New("the request goes apart")
 
-// Queues batches requests of type Q that are answered by an R, those of each scope
-// apart. It holds one entry for each blocked caller, and no more.
+// Queues batches requests of type Q that are answered by an R. It has a separate queue for each
+// conn.Scope. It holds one entry for each blocked caller, and no more.
 type Queues[Q, R any] struct {
 	// Plan returns a function that is shown the queued requests in order, and
 	// says what becomes of each.
@@ -41,10 +41,12 @@ type Queues[Q, R any] struct {
 	Send func(context.Context, []Q) ([]R, error)
 	// SendAlone makes one attempt at a single request, on its caller's goroutine.
 	SendAlone func(context.Context, Q) (R, error)
-	// Queued, if not nil, is called before a request is queued. It must stop referring to
-	// its caller's memory, since a batch may use it after Do has returned an error.
+	// Queued, if not nil, is called before a request is queued. It must make the request
+	// independent of its caller's memory, since a batch may use the request after Do has returned
+	// an error.
 	Queued func(Q)
-	// Touches, if not nil, names the keys and leases for which etcd could refuse a request.
+	// Touches names the keys and leases for which etcd could refuse a request; see screen. It may
+	// be nil only if Send never returns ErrSendAlone.
 	Touches func(Q) []string
 	// CallCost is about what etcd spends on one request in a batch.
 	CallCost time.Duration
@@ -54,12 +56,12 @@ type Queues[Q, R any] struct {
 	spare   sync.Pool // of calls that have been answered
 }
 
-// queue has the calls of one scope. It is dropped with the last of them, unless its
-// scope is the usual one, where what it has learnt of etcd's pace is worth keeping.
+// queue has the calls of one scope. It is dropped when the last of them returns, except for the
+// empty scope, which most calls have: what that queue has learnt of etcd's pace is worth keeping.
 type queue[Q, R any] struct {
 	*Queues[Q, R]
 	scope   conn.Scope
-	callers int // that are in Do
+	callers int // that are in Do; not counted down for the empty scope
 	screen  screen
 	pace    pace
 	waiting []*call[Q, R] // oldest first
@@ -100,6 +102,8 @@ func (qs *Queues[Q, R]) Do(ctx context.Context, request Q) (reply R, err error) 
 	if q.scope != "" {
 		defer q.leave()
 	}
+	// There are three ways to go: alone because etcd might refuse the request, alone because
+	// waiting would gain nothing, or into the queue. A queued request may yet be handed back.
 	screened := q.screen.active(now)
 	switch {
 	case screened && !q.screen.passes(qs.Touches(request)):
@@ -118,6 +122,7 @@ func (qs *Queues[Q, R]) Do(ctx context.Context, request Q) (reply R, err error) 
 	if !screened {
 		return qs.SendAlone(ctx, request)
 	}
+	// The screen learns from this request whether etcd accepts its keys and leases.
 	touched := qs.Touches(request)
 	reply, err = qs.SendAlone(ctx, request)
 	qs.mu.Lock()
@@ -149,6 +154,7 @@ func (q *queue[Q, R]) leave() {
 	}
 }
 
+// end records that a request with this many calls has ended, which may let the next batch leave.
 func (q *queue[Q, R]) end(calls int, sent time.Time, err error) {
 	now := time.Now()
 	q.mu.Lock()
@@ -189,6 +195,9 @@ func (q *queue[Q, R]) join(ctx context.Context, request Q) (reply R, err error) 
 	}
 }
 
+// withdraw returns the error for a call whose context has ended. A call that is still queued is
+// removed, and was certainly not sent. One that has left may yet be applied, and its batch is
+// cancelled only when no caller waits for it any more.
 func (q *queue[Q, R]) withdraw(c *call[Q, R]) error {
 	failure := fault.Classify(c.ctx, c.ctx.Err())
 	q.mu.Lock()
@@ -238,7 +247,8 @@ func (q *queue[Q, R]) onTimer() {
 	q.dispatch(time.Now())
 }
 
-// sendBatch takes at least one call from the queue. The caller holds mu.
+// sendBatch starts one batch of the waiting calls, as Plan places them. It always takes at least
+// one call from the queue, so dispatch's loop ends. The caller holds mu.
 func (q *queue[Q, R]) sendBatch(now time.Time) {
 	calls := make([]*call[Q, R], 0, min(len(q.waiting), DefaultOps))
 	place, left := q.Plan(), q.waiting[:0]
@@ -308,6 +318,8 @@ func WithLatestDeadline[C any](ctx context.Context, callers []C, contextOf func(
 	return context.WithDeadline(ctx, latest)
 }
 
+// withFirstSampledSpan makes the batch part of the first caller's trace that is being recorded,
+// since a request can have only one parent span.
 func withFirstSampledSpan[Q, R any](ctx context.Context, calls []*call[Q, R]) context.Context {
 	for _, c := range calls {
 		if span := trace.SpanContextFromContext(c.ctx); span.IsSampled() {

@@ -5,8 +5,8 @@ import "time"
 const (
 	// minInFlight is two so that one request is prepared while another is served.
 	minInFlight = 2
-	// A queue is stalled once several requests have gone unanswered for
-	// stallAfter, beyond four round trips. Then calls wait up to stallWait.
+	// A queue is stalled once at least minInFlight requests have been sent and none has ended for
+	// stallAfter plus four round trips. Calls then wait in the queue for up to stallWait.
 	stallAfter = 50 * time.Millisecond
 	stallWait  = time.Second
 	// roundTripWindow is the least time for which a quick reply is remembered.
@@ -16,8 +16,8 @@ const (
 // pace decides, without I/O, how long a call may wait for others to join it.
 type pace struct {
 	requests, calls int // in flight, and the calls that they carry
-	// crowd is the most calls that were in flight lately. The callers of a batch
-	// that has just ended are in no request, but are about to call again.
+	// crowd is a slowly decaying peak of calls. It estimates the number of active callers better
+	// than calls does, because those of a batch that has just ended are about to call again.
 	crowd int
 
 	// latency is a moving average, and 0 before the first reply. It leaves out
@@ -48,6 +48,8 @@ func (p *pace) ended(calls int) {
 	p.unanswered = 0
 }
 
+// measured records the latency of a request that succeeded, of which etcd spent about ownCost on
+// the request's own calls. After a long gap between replies, the old measurements are dropped.
 func (p *pace) measured(latency, ownCost time.Duration, now time.Time) {
 	latency = max(latency, 1)
 	switch age := now.Sub(p.windowBegan); {
@@ -63,24 +65,25 @@ func (p *pace) measured(latency, ownCost time.Duration, now time.Time) {
 
 func (p *pace) roundTrip() time.Duration { return min(p.quickest[0], p.quickest[1]) }
 
-// wait returns how long the first of queued calls may wait. callCost is about
-// what etcd spends on one call in a batch.
+// wait returns how long the oldest call may stay in a queue that holds queued calls. callCost is
+// about what etcd spends on one call in a batch.
 func (p *pace) wait(queued int, callCost time.Duration, now time.Time) time.Duration {
 	if p.requests < minInFlight {
 		return 0
 	}
 	roundTrip := p.roundTrip()
 	if p.unanswered >= minInFlight && now.Sub(p.unansweredSince) > stallAfter+4*roundTrip {
-		// More requests would only pile up, and a write that is still here when its
-		// member is set aside has no unknown outcome.
+		// More requests would only pile up. And if the member turns out to be dead, a write that is
+		// still queued was certainly not applied, while one that was sent has an unknown outcome.
 		return stallWait
 	}
-	// Waiting is free while etcd is busy with earlier calls. It cannot be busy
-	// for longer than they cost, nor much longer than replies are being delayed.
+	// Waiting is free while etcd is busy with earlier calls. Two estimates bound that time: the
+	// cost of all active callers' calls, and the delay of replies beyond an idle round trip.
 	callers := time.Duration(max(p.calls+queued, p.crowd))
 	delay := max(p.latency-roundTrip, 0)
 	wait := min(callers*callCost, roundTrip/32+2*delay)
-	// Calls arrive at about callers/latency. A wait that gathers none is wasted.
+	// Calls arrive at a rate of about callers/latency. A wait in which fewer than two are expected
+	// is not worth it.
 	if wait*callers < 2*p.latency {
 		return 0
 	}

@@ -11,15 +11,16 @@ import (
 )
 
 const (
+	// screenLasts is how long the screen stays active after the last refusal.
 	screenLasts = 10 * time.Second
-	maxScreened = 1 << 15 // names
+	maxScreened = 1 << 15 // names and directories; beyond that, the screen starts afresh
 )
 
-// screen keeps the requests that etcd would refuse out of batches. One forbidden key or
-// dead lease fails a whole transaction, so a caller who kept sending those would make
-// everyone send twice. For a while after that has happened, a request shares only if all
-// that it touches has been accepted. Permissions are mostly given by prefix, so a key also
-// passes if etcd has accepted another of its directory, and has refused none there.
+// screen keeps the requests that etcd would refuse out of batches. One forbidden key or dead lease
+// fails a whole transaction, so a caller who kept sending those would make everyone send twice. For
+// a while after a batch has been refused, a request joins one only if etcd has accepted every key
+// and lease that it names in a request sent alone. Permissions are mostly given by prefix, so a key
+// also passes if etcd has accepted another of its directory, and has refused none there.
 type screen struct {
 	until    time.Time
 	accepted map[string]bool // by name and by directory
@@ -32,6 +33,8 @@ func (s *screen) active(now time.Time) bool {
 	return s.accepted != nil
 }
 
+// directory returns the entry in accepted for name's directory, which is name up to its last slash.
+// The zero byte keeps it apart from a key that ends in a slash.
 func directory(name string) string { return name[:strings.LastIndexByte(name, '/')+1] + "\x00" }
 
 func (s *screen) passes(names []string) bool {
@@ -58,7 +61,7 @@ func (s *screen) note(names []string, err error, now time.Time) {
 	}
 	for _, name := range names {
 		if refused && strings.HasPrefix(name, leaseMark) != errors.Is(err, fault.ErrLeaseNotFound) {
-			continue // the error is about the others
+			continue // a missing lease says nothing of the keys, nor another error of the leases
 		}
 		if accepted, known := s.accepted[directory(name)]; !known || accepted {
 			s.accepted[directory(name)] = !refused

@@ -27,7 +27,8 @@ type call struct {
 	ctx     context.Context // the caller's, cancellable, with the metadata
 	cancel  context.CancelCauseFunc
 	peer    peer.Peer // empty if gRPC opened no stream
-	// unanswered is when a stream sent the first request that no message has followed.
+	// unanswered is when a stream sent its oldest request since it last received a message, or nil.
+	// If that is too long ago, the connection is probed.
 	unanswered atomic.Pointer[time.Time]
 }
 
@@ -40,6 +41,7 @@ func (c *Cluster) Invoke(ctx context.Context, method string, request, reply any,
 	return c.invoke(ctx, token, method, request, reply, opts...)
 }
 
+// invoke is Invoke with a given token, which lets the sign-in itself use it.
 func (c *Cluster) invoke(ctx context.Context, token *string, method string, request, reply any, opts ...grpc.CallOption) error {
 	call, failure := c.begin(ctx, unaryTraffic(method, request, opts), token)
 	if failure != nil {
@@ -48,6 +50,7 @@ func (c *Cluster) invoke(ctx context.Context, token *string, method string, requ
 	defer call.cancel(nil)
 	tellPeer(call.conn, opts)
 	opts = append(opts[:len(opts):len(opts)], grpc.Peer(&call.peer))
+	// A linearizable reply must show at least the newest revision that was known before the call.
 	epoch, atLeast := c.history.Epoch(), int64(0)
 	if linearizable(request) {
 		atLeast = epoch.Newest()
@@ -67,8 +70,9 @@ func (c *Cluster) invoke(ctx context.Context, token *string, method string, requ
 	return failure
 }
 
-// checkReply takes the evidence in a reply's header, and refuses a reply that is of
-// another cluster or has less than the revision atLeast. A proxy may leave fields out.
+// checkReply refuses a reply that is from another cluster or has a revision below atLeast, and
+// tells the core about either, and about a new raft term. It records the revision of a good reply
+// in epoch. A proxy may leave header fields out, so a zero is not checked.
 func (c *Cluster) checkReply(conn *conn, reply any, epoch *Epoch, atLeast int64) error {
 	headed, ok := reply.(interface{ GetHeader() *pb.ResponseHeader })
 	if !ok || headed.GetHeader().GetClusterId() == 0 {
@@ -100,6 +104,8 @@ func neverConnected(err error) bool {
 	return strings.HasPrefix(message, "connection error") || strings.Contains(message, "while waiting for")
 }
 
+// begin picks a member and a connection for a call, and registers the call there so that a review
+// can cancel it. After an error, nothing was sent.
 func (c *Cluster) begin(ctx context.Context, t traffic, token *string) (*call, *fault.Error) {
 	r := c.route.Load()
 	m, failure := c.pick(ctx, r, t)
@@ -114,9 +120,9 @@ func (c *Cluster) begin(ctx context.Context, t traffic, token *string) (*call, *
 	if failure := c.place(ctx, call, m, r.patience(m)); failure != nil {
 		return nil, failure
 	}
-	// A member that has no leader refuses a call that requires one at once, and ends such
-	// a watch within seconds, which spares us from asking. The header is left out where a
-	// leader is sure to be found.
+	// With etcd's require-leader header, a member that has no leader refuses a call at once and
+	// ends a watch within seconds, so no probe is needed to find that out. A unary call goes
+	// without the header if it needs no quorum, or goes to a leader that is answering promptly.
 	requireLeader := call.Kind != core.Local && (m != r.leader || !r.settled)
 	if !t.unary() {
 		requireLeader = t.watch && r.failure == nil && !call.conn.peer.Load().Proxy
@@ -156,7 +162,9 @@ func (c *Cluster) noteFailure(conn *conn, err error) {
 	})
 }
 
-// explain classifies the failure of a call and acts on what it shows.
+// explain classifies the error of a call, and acts on what it shows: it drops an expired token, or
+// takes the connection out of use. If a review cancelled the call, it returns the review's reason
+// in place of gRPC's error.
 func (c *Cluster) explain(ctx context.Context, call *call, err error) *fault.Error {
 	failure := fault.Classify(ctx, err)
 	switch {
@@ -167,12 +175,12 @@ func (c *Cluster) explain(ctx context.Context, call *call, err error) *fault.Err
 		if RequiresLeader(ctx) && c.route.Load().failure != nil {
 			failure.Transient = false // the caller asked not to wait for an election
 		} else if call.traffic.watch {
-			return fault.Unavailable("the member has no leader") // clientv3 would not resume after etcd's words
+			return fault.Unavailable("the member has no leader") // etcd's own error would end a clientv3 watch
 		}
 	case errors.Is(failure, rpctypes.Error(rpctypes.ErrGRPCNotSupportedForLearner)):
 		c.noteFailure(call.conn, err)
 		if none := c.route.Load().failure; none != nil {
-			failure.Transient = none.Transient // which it is not if all endpoints are learners
+			failure.Transient = none.Transient // false if all endpoints are learners
 		}
 	case failure.Refused || !failure.Transient:
 	case c.ctx.Err() != nil:
@@ -212,6 +220,8 @@ func (c *Cluster) NewStream(ctx context.Context, desc *grpc.StreamDesc, method s
 	return s, nil
 }
 
+// clientStream checks each message of a stream as Invoke checks a reply, and classifies the error
+// that ends the stream.
 type clientStream struct {
 	grpc.ClientStream
 	cluster *Cluster
@@ -236,8 +246,8 @@ func (s *clientStream) RecvMsg(message any) error {
 	if err != nil {
 		return s.end(err)
 	}
-	// etcd refuses a watch in band, and a stream keeps the token that it was
-	// opened with, so only a new stream helps.
+	// etcd refuses a watch with a message on the stream, and not with an error. A stream keeps the
+	// token that it was opened with, so if that has expired, only a new stream helps.
 	if r, ok := message.(*pb.WatchResponse); ok && r.Canceled && r.Created {
 		if s.cluster.session.expire(s.call.token, fault.WatchRefusal(r.CancelReason)) {
 			return s.end(fault.Unavailable("the auth token expired"))

@@ -1,15 +1,21 @@
-// Package conn is a Store's connection to an etcd cluster. It picks a member for each
-// call, signs in, and abandons calls that are stuck on a sick member. It also has the
-// one answer to each of five questions, which the other packages ask:
+// Package conn is a Store's connection to an etcd cluster. It picks a member for each call, signs
+// in, and abandons calls that are stuck on a sick member.
 //
-//   - May this connection carry a call? Once it has shown the chosen cluster's ID: see
+// Package core makes the decisions, and this package does the I/O around it. The two meet in a
+// review (review.go), which runs every core.Tick and after any notable event. A review tells the
+// core what has happened on each connection, and carries out the core's plan: it starts probes,
+// cancels the calls that should move, and publishes the route that new calls follow. A failover is
+// such a cancellation. The call fails with a transient error, and if its caller sends it again, the
+// new route leads to another member.
+//
+// The other packages also come here for the answers to five questions:
+//
+//   - May this connection carry a call? Only once it has shown the chosen cluster's ID: see
 //     core.Core.Admits. No reply with another ID reaches a caller.
-//   - For whom is this call made? For a [Scope].
-//   - May it be sent again? A [Cluster] never does that, and [Retrying] does where it is safe.
-//   - Is this still the history that I knew? While its [Epoch] lasts.
-//   - What can the other end do? What its [Peer] says.
-//
-// Package core makes the decisions. This package does the I/O around it.
+//   - May these two calls share a request? Only if they have the same [Scope].
+//   - May a call be sent again? A [Cluster] never does that, and [Retrying] does where it is safe.
+//   - Is a revision that I saw earlier still valid? Only while its [Epoch] lasts.
+//   - What can the other end do? Its [Peer] has the version, and says whether it is a proxy.
 package conn
 
 import (
@@ -36,7 +42,8 @@ const defaultDialTimeout = 10 * time.Second
 
 // Cluster implements grpc.ClientConnInterface. Its errors are *fault.Error.
 //
-// Its lock is taken before a member's, and no call takes it on the way to etcd.
+// Its lock is taken before a member's. A call reads the published route and does not take that lock
+// on its way to etcd.
 type Cluster struct {
 	cfg     clientv3.Config
 	log     *logger
@@ -45,7 +52,7 @@ type Cluster struct {
 	route   atomic.Pointer[route]
 	turn    atomic.Uint64 // breaks ties between equal members
 	wanted  atomic.Bool   // a call has found no member since the last review
-	term    atomic.Uint64 // the last unexpected one that a reply has shown
+	term    atomic.Uint64 // the last new raft term in a reply, so that it is reported once
 	wake    chan struct{} // asks for a review
 
 	ctx     context.Context
@@ -148,13 +155,14 @@ func isTLSFailure(err error) bool {
 	return err != nil && strings.Contains(err.Error(), "tls: ")
 }
 
-// History returns the cluster's.
+// History returns the History that tells when the cluster has been restored or replaced.
 func (c *Cluster) History() *History { return &c.history }
 
 // Proxied reports whether any endpoint is a grpc-proxy.
 func (c *Cluster) Proxied() bool { return c.route.Load().proxied }
 
-// Nests reports whether the members count a nested put against the quota, as far as is known.
+// Nests reports whether it is safe to nest a put in a transaction: some member is usable, and none
+// is known to run a version that leaves nested puts out of its quota check.
 func (c *Cluster) Nests() bool { return c.route.Load().nests }
 
 // Leaderless reports whether members answer, and none of them has a leader.
@@ -163,14 +171,14 @@ func (c *Cluster) Leaderless() bool {
 	return len(r.usable) == 0 && len(r.leaderless) > 0
 }
 
-// State says in gRPC's terms whether any member can be reached. changed is closed when
-// that is no longer so.
+// State says in gRPC's terms whether any member can be reached. changed is closed when a review
+// finds a different state.
 func (c *Cluster) State() (_ connectivity.State, changed <-chan struct{}) {
 	r := c.route.Load()
 	return r.state, r.stateChanged
 }
 
-// RoundTrip returns that of the nearest member that can take calls, or 0.
+// RoundTrip returns the probe latency of the nearest member that can take calls, or 0.
 func (c *Cluster) RoundTrip() time.Duration {
 	if usable := c.route.Load().usable; len(usable) > 0 {
 		return slices.MinFunc(usable, func(a, b choice) int { return cmp.Compare(a.latency, b.latency) }).latency
@@ -178,7 +186,7 @@ func (c *Cluster) RoundTrip() time.Duration {
 	return 0
 }
 
-// ID returns that of the chosen cluster, or 0 if no member has told it.
+// ID returns the chosen cluster's ID, or 0 if no member has reported it.
 func (c *Cluster) ID() uint64 { return c.route.Load().cluster }
 
 // Endpoints returns the members' endpoints, each once.

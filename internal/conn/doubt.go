@@ -11,7 +11,7 @@ import (
 // Doubt tracks whether any attempt of a call may have been applied. The last
 // attempt's error says nothing about the earlier ones. The zero value has seen none.
 type Doubt struct {
-	first *fault.Error // of the attempts that were not certainly refused
+	first *fault.Error // the failure of the first attempt that was not certainly refused
 }
 
 // Add takes note of an attempt that failed.

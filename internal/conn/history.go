@@ -20,7 +20,7 @@ type Epoch struct {
 	cancel context.CancelCauseFunc
 }
 
-// Epoch returns the current one.
+// Epoch returns the current Epoch.
 func (h *History) Epoch() *Epoch {
 	if h.current.Load() == nil {
 		h.current.CompareAndSwap(nil, newEpoch())
@@ -55,7 +55,7 @@ func (e *Epoch) Err() error {
 	return context.Cause(e.ctx)
 }
 
-// Saw takes note of the revision in the answer to a request that was sent during e.
+// Saw raises Newest to revision, which must be from the answer to a request sent during e.
 func (e *Epoch) Saw(revision int64) {
 	for newest := e.Newest(); revision > newest && !e.newest.CompareAndSwap(newest, revision); {
 		newest = e.Newest()

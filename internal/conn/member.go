@@ -19,9 +19,10 @@ const (
 	// maxConns bounds the connections to one member. Beyond it, calls wait for a
 	// stream on one of them.
 	maxConns = 256
-	// assumedStreams go on one connection while the server's limit is unknown.
+	// assumedStreams is how many streams go on one connection while the server's limit is unknown.
 	assumedStreams = 15
-	// A stream waits this long, and dialRoundTrips, for a connection of its kind to come up.
+	// A stream waits for dialPatience plus dialRoundTrips round trips for a new connection to come
+	// up, before it falls back to the main one.
 	dialPatience, dialRoundTrips = 250 * time.Millisecond, 6
 )
 
@@ -50,7 +51,7 @@ type conn struct {
 	state  *core.Conn // nil until the next review; guarded by Cluster.mu
 	peer   atomic.Pointer[Peer]
 	added  time.Time
-	judged context.Context // ends once its first probe has
+	judged context.Context // ends when its first probe has ended, or when it is closed
 	judge  context.CancelFunc
 
 	// The member's lock guards the rest.
@@ -88,8 +89,8 @@ func (m *member) addConn(use core.Use) (*conn, error) {
 	return c, nil
 }
 
-// track puts call on one of m's connections. It may instead return one to wait for,
-// unless that was added over patience ago.
+// track registers call on one of m's connections. If the right one is still coming up, and was
+// added less than patience ago, track returns it instead, for the caller to wait for.
 func (m *member) track(call *call, patience time.Duration) (pending *conn, _ *fault.Error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -111,7 +112,8 @@ func (m *member) track(call *call, patience time.Duration) (pending *conn, _ *fa
 	return nil, nil
 }
 
-// untrack ends a call. answered says that it took a quorum and succeeded.
+// untrack ends a call. answered says that the call needed a quorum and succeeded, which is evidence
+// that the member is well.
 func (m *member) untrack(call *call, answered bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -122,8 +124,10 @@ func (m *member) untrack(call *call, answered bool) {
 	m.load(call.traffic).Add(-1)
 }
 
-// connFor chooses a connection, and makes one if need be. Until that is admitted, a unary
-// call uses main. So does a stream, which will stay there, once it has waited in vain.
+// connFor chooses a connection for t's use, and adds one if none has room. Until the core has
+// admitted a new one, a unary call uses main. A stream stays where it starts, so it first waits for
+// the pending connection, and uses main only after that. Both results are nil if main has no room
+// for it either. The caller holds mu.
 func (m *member) connFor(t traffic, patience time.Duration) (chosen, pending *conn) {
 	room := math.MaxInt
 	if limit := int(m.streamLimit.Load()); limit > 0 {
@@ -131,7 +135,8 @@ func (m *member) connFor(t traffic, patience time.Duration) (chosen, pending *co
 	} else if !t.unary() {
 		room = assumedStreams
 	}
-	// Streams leave half of main to the calls. Renewals are too small to hold one up.
+	// Streams may fill only half of main, which leaves the rest for unary calls. A stream of
+	// renewals goes there at once, since its messages are too small to delay a call.
 	use, mainTakesStream := t.use, len(m.main.calls) < max(room/2, 1)
 	if use == core.Main && len(m.main.calls) < room || t.renewal && mainTakesStream {
 		return m.main, nil
@@ -152,6 +157,8 @@ func (m *member) connFor(t traffic, patience time.Duration) (chosen, pending *co
 	}
 }
 
+// connWithRoom returns a connection for use that has fewer than room calls, and adds one if there
+// is none. At maxConns it returns a full one.
 func (m *member) connWithRoom(use core.Use, room int) *conn {
 	last := m.main
 	for _, conn := range m.conns {
@@ -199,6 +206,7 @@ func (c *conn) close() {
 	_ = c.Close() // fails only if already closed
 }
 
+// noteAnswer records that a probe has proved a quorum, before the probe goes on to ask for Status.
 func (c *conn) noteAnswer() {
 	c.member.mu.Lock()
 	defer c.member.mu.Unlock()

@@ -13,9 +13,10 @@ import (
 	"google.golang.org/grpc/credentials"
 )
 
-// gRPC tells neither that bytes are arriving nor what the server's stream limit
-// is. Both are read off the connection during the handshake, which unlike a
-// dialer is ours also when the user brings a dialer or a proxy.
+// gRPC does not expose whether bytes are arriving on a connection, or the server's limit on
+// concurrent streams. This file learns both by wrapping the net.Conn in the transport credentials'
+// handshake. A custom dialer could do the same, but would be replaced when the user brings a
+// dialer, and would turn off gRPC's support for proxies.
 
 const (
 	// streamingBytes in one read is more than acknowledgements take, and less

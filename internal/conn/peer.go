@@ -44,7 +44,7 @@ var (
 	SafeForSharing = Floor{map[int]int{5: 33, 6: 14, 7: 1}, "safe for WithSharedRevisions"}
 )
 
-// admits is true of a version that it cannot read.
+// admits reports whether version is at or above f. A version that cannot be parsed is admitted.
 func (f Floor) admits(version string) bool {
 	var minor, patch int
 	_, err := fmt.Sscanf(version, "3.%d.%d", &minor, &patch)

@@ -17,9 +17,10 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// probe makes the member at the end of conn prove that it has a quorum and is
-// applying. If conn speaks for the member, it also asks who leads. A probe has
-// no timeout: the core knows how long it has been open, and what that means.
+// probe makes the member at the end of conn prove that it has a quorum and is applying entries, and
+// gives the core the result. speaksForMember is true for a Main or Spare connection, whose result
+// stands for the whole member; such a probe also asks who leads. A probe has no timeout, because
+// the core judges an open probe by how many others pass meanwhile.
 func (c *Cluster) probe(conn *conn, speaksForMember bool) {
 	defer conn.judge()
 	p := prober{conn: conn, peer: *conn.peer.Load(), token: c.session.token.Load()}
@@ -28,7 +29,8 @@ func (c *Cluster) probe(conn *conn, speaksForMember bool) {
 	atLeast := epoch.Newest()
 	result := p.run(speaksForMember)
 	c.update(func(now time.Time) {
-		// Before the cluster is known, the refusal may be a stranger's.
+		// Only a member of the chosen cluster can expire the token. Any other would refuse it
+		// anyway.
 		if p.refusal != nil && c.core.ClusterID() != 0 && !c.core.Foreign(conn.member.state) {
 			c.session.expire(p.token, p.refusal)
 		}
@@ -49,6 +51,7 @@ func (c *Cluster) probe(conn *conn, speaksForMember bool) {
 	})
 }
 
+// prober holds the state of one probe.
 type prober struct {
 	ctx      context.Context
 	conn     *conn
@@ -58,6 +61,7 @@ type prober struct {
 	revision int64        // that the member had after a linearizable read; 0 if it did not tell
 }
 
+// run proves the quorum, and asks for Status where the leader or the version is needed.
 func (p *prober) run(speaksForMember bool) core.Probe {
 	first, began := p.peer.Since.IsZero(), time.Now()
 	var status *pb.StatusResponse
@@ -69,7 +73,7 @@ func (p *prober) run(speaksForMember bool) core.Probe {
 	}
 	var asking sync.WaitGroup
 	if first && !speaksForMember {
-		asking.Go(askStatus) // for the version alone, and a stream may be waiting
+		asking.Go(askStatus) // only for the version, and in parallel since a stream may be waiting
 	}
 	header, err := p.proveQuorum()
 	result := core.Probe{Latency: time.Since(began), Failure: failureOf(err)}

@@ -38,9 +38,10 @@ func effectOf(request any) effect {
 	return changesAgain
 }
 
-// AppliesAtMostOnce reports whether two copies of t cannot both write. That holds if t
-// writes only on success, and then changes a key whose mod revision it has compared: a key
-// never returns to a revision, though it can be absent again. If the second copy loses its comparison, that may be the first one's doing.
+// AppliesAtMostOnce reports whether two copies of t cannot both write. That holds if t writes only
+// on success, and then changes a key whose mod revision it has compared with a number above 0. A
+// key never returns to a revision, though it can be absent again, which is why a create does not
+// qualify. If the second copy loses its comparison, the first may be the cause.
 func AppliesAtMostOnce(t *pb.TxnRequest) bool {
 	if slices.ContainsFunc(t.Failure, rpc.Writes) {
 		return false
@@ -68,7 +69,8 @@ func (c Retrying) Invoke(ctx context.Context, method string, request, reply any,
 			return false, nil
 		}
 		failure, effect := fault.Classify(ctx, err), effectOf(request)
-		// Nobody knows of a lease whose grant got no answer.
+		// A grant without an answer leaves no doubt worth reporting: nobody knows the lease's ID,
+		// so it stays empty and expires.
 		if effect != changesNothing && method != pb.Lease_LeaseGrant_FullMethodName {
 			doubt.Add(failure)
 		}
@@ -80,7 +82,7 @@ func (c Retrying) Invoke(ctx context.Context, method string, request, reply any,
 	return nil
 }
 
-// Patient is a call option for a write whose caller would rather wait than not know. It then
-// stays on a silent member for 10 seconds, which is longer than etcd works on it. One that
-// can be sent again stays for 5, and not past an election.
+// Patient is a call option for a write whose caller would rather wait than get an unknown outcome.
+// Such a write is not abandoned on a silent member for 10 seconds, which is longer than etcd works
+// on it. If it can safely be sent again, it waits for 5 seconds at most, and not past an election.
 type Patient struct{ grpc.EmptyCallOption }

@@ -8,6 +8,7 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
+// reviewLoop runs a review at every core.Tick, and whenever reviewSoon asks for one.
 func (c *Cluster) reviewLoop() {
 	for ticks := time.Tick(core.Tick); ; c.update(func(time.Time) {}) {
 		select {
@@ -26,8 +27,9 @@ func (c *Cluster) reviewSoon() {
 	}
 }
 
-// update lets observe tell the core something, and carries out what follows.
-// It does nothing once the Cluster is closed.
+// update runs one review. It tells the core what has happened on each connection, calls observe,
+// which may tell it more, and has the core take a Step. It then carries out the plan and publishes
+// the new route. It does nothing once the Cluster is closed.
 func (c *Cluster) update(observe func(now time.Time)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -74,7 +76,7 @@ func (m *member) observe(now time.Time) {
 			if call.Kind != core.Stream {
 				conn.state.Awaits(call.Began, now)
 			} else if sent := call.unanswered.Load(); sent != nil && conn.state.Awaits(*sent, now) {
-				call.unanswered.Store(nil) // etcd ignores some requests, so one probe settles it
+				call.unanswered.Store(nil) // etcd ignores some requests, so probe once and stop waiting
 			}
 		}
 	}
@@ -92,7 +94,8 @@ func (m *member) renewMain(now time.Time) {
 	}
 }
 
-// carryOut does the part of plan that concerns m. The caller holds mu.
+// carryOut does the part of plan that concerns m, and cancels each of m's calls that the core says
+// to abandon. The caller holds the Cluster's lock.
 func (c *Cluster) carryOut(plan core.Plan, m *member) {
 	if slices.Contains(plan.Resolve, m.state) && m.address.IsValid() {
 		c.startResolving(m.endpoint)

@@ -22,7 +22,7 @@ type route struct {
 	failure                 *fault.Error // set if usable is empty
 
 	state        connectivity.State
-	stateChanged chan struct{} // closed by the first route that has another
+	stateChanged chan struct{} // closed when a route with a different state is published
 }
 
 type choice struct {
@@ -86,7 +86,10 @@ func (r *route) patience(m *member) time.Duration {
 	return dialPatience
 }
 
-// pick sends writes, small reads and the first stream of renewals to the leader, and spreads the rest.
+// pick chooses the member for a call. Writes, small reads, Status and the first stream of renewals
+// go to the leader, which saves a hop. The rest are spread over the usable members. If there are
+// none, a member without a leader gets the calls that need no quorum, watches, and the calls whose
+// callers asked to be told that there is no leader.
 func (c *Cluster) pick(ctx context.Context, r *route, t traffic) (*member, *fault.Error) {
 	switch {
 	case r.leader != nil && (t.kind == core.Write || t.status || t.kind == core.SmallRead && t.use == core.Main || t.renewal && r.leader.load(t).Load() == 0):
@@ -102,6 +105,7 @@ func (c *Cluster) pick(ctx context.Context, r *route, t traffic) (*member, *faul
 	}
 }
 
+// cheapest returns the member with the lowest core.Cost for t. Equal members take turns.
 func (c *Cluster) cheapest(choices []choice, t traffic) (best *member) {
 	first, least := c.turn.Add(1), time.Duration(math.MaxInt64)
 	for i := range choices {
@@ -109,7 +113,7 @@ func (c *Cluster) cheapest(choices []choice, t traffic) (best *member) {
 		open := one.member.load(t).Load()
 		cost := core.Cost(one.latency, int(open))
 		if t.renewal {
-			cost += time.Duration(open) * time.Hour // elsewhere, however far that is
+			cost += time.Duration(open) * time.Hour // prefer a member without one, however far
 		}
 		if cost < least {
 			best, least = one.member, cost

@@ -7,10 +7,10 @@ import (
 	"google.golang.org/grpc/metadata"
 )
 
-// Scope says for whom a call is made. All calls of a Store have its credentials, so
-// what tells them apart is their gRPC metadata, which may hold more. Calls of equal
-// Scope may share a request, a stream, a lease or a cached answer, and no others may.
-// The empty Scope is that of a call without metadata.
+// Scope says on whose behalf a call is made. It is the call's outgoing gRPC metadata as a string.
+// All calls of a Store have the Store's credentials, but metadata may carry further ones, such as a
+// token for a gateway. So only calls of equal Scope may share a request, a stream, a lease or a
+// cached answer. A call without metadata has the empty Scope.
 type Scope string
 
 // ScopeOf returns the Scope of the calls under ctx.

@@ -30,7 +30,7 @@ type session struct {
 	usesToken atomic.Bool            // the last Login was a token
 
 	signing   chan struct{} // one sign-in at a time: each costs etcd a bcrypt
-	lastToken string        // guarded by signing
+	lastToken string        // the last one fetched, to notice a LoginFunc that repeats it; guarded by signing
 }
 
 func (s *session) init(cfg clientv3.Config, login LoginFunc) {
@@ -103,7 +103,7 @@ func (c *Cluster) signIn(ctx context.Context) (*string, error) {
 	}
 }
 
-// renewToken is called by one goroutine at a time.
+// renewToken fetches and stores a token, unless another caller just has. The caller holds signing.
 func (c *Cluster) renewToken(ctx context.Context) (*string, error) {
 	s := &c.session
 	if token := s.token.Load(); token != nil {

@@ -17,12 +17,13 @@ type traffic struct {
 	use                 core.Use
 	watch, renewal      bool // what a stream carries
 	patient, resendable bool // as in core.Call
-	status              bool // any member can answer it, and the leader is the one known to be alive
+	status              bool // a Status call, which goes to the leader as the member known to be alive
 	upload              int  // the size of a large request, or 0
 }
 
 func (t traffic) unary() bool { return t.use != core.Scans && t.use != core.Streams }
 
+// unaryTraffic classifies a unary call by its request and its ReplySize and Patient options.
 func unaryTraffic(method string, request any, opts []grpc.CallOption) traffic {
 	switch r := request.(type) {
 	case *pb.StatusRequest:
@@ -89,11 +90,13 @@ func isPatient(opt grpc.CallOption) bool {
 	return ok
 }
 
+// isPinned reports whether o reads at a given revision.
 func isPinned(o *pb.RequestOp) bool { return o.GetRequestRange().GetRevision() > 0 }
 
 func readsRange(o *pb.RequestOp) bool { return len(o.GetRequestRange().GetRangeEnd()) > 0 }
 
-// rangeTraffic reports false for a linearizable read of one key.
+// rangeTraffic classifies a serializable read, or a read of a range. It reports false for a
+// linearizable read of one key, which the caller classifies by its expected size.
 func rangeTraffic(r *pb.RangeRequest) (traffic, bool) {
 	t := traffic{kind: core.LargeRead}
 	if r.Serializable {

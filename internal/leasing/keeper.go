@@ -15,16 +15,18 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// As fractions of a lease's duration.
 const (
-	renewEvery  = 3
-	clockMargin = 10 // for clocks that run at different rates
+	// A lease is renewed after each 1/renewEvery of its duration.
+	renewEvery = 3
+	// The last 1/clockMargin of its duration is not relied on, since clocks run at different rates.
+	clockMargin = 10
 )
 
 const (
 	// revokeTimeout bounds a revocation whose caller's context has ended.
 	revokeTimeout = 5 * time.Second
-	// shortestRevocation is given to a lease that should have expired, since an election restarts it.
+	// shortestRevocation is the least time spent on revoking a lease. Even one that should have
+	// expired is worth a try, since an election restarts it.
 	shortestRevocation = time.Second
 )
 
@@ -42,7 +44,8 @@ func Lost(err error) error {
 	return err
 }
 
-// processStart is where the grid of renewal times begins.
+// processStart is the origin from which all Keepers round their renewal times, so that they
+// coincide.
 var processStart = time.Now()
 
 // Keeper renews one etcd lease, for a Hold or a Session.
@@ -77,8 +80,8 @@ func (l *Leases) Refresh(ctx context.Context, grant Grant) (Grant, error) {
 	return grant, Lost(err)
 }
 
-// Keep starts a Keeper whose context has the values of ctx. When that has ended, it calls
-// ended with the cause if the lease was lost, and with nil if it was given up.
+// Keep starts a Keeper whose context has the values of ctx. Once the Keeper has ended, it calls
+// ended with the cause if the lease was lost, and with nil if it was released or the Store closed.
 func (l *Leases) Keep(ctx context.Context, grant Grant, annotate func(error) error, ended func(loss error)) *Keeper {
 	k := &Keeper{ID: grant.ID, Renewed: make(chan struct{}, 1), leases: l, duration: grant.TTL, sent: grant.Sent, annotate: annotate}
 	k.ctx, k.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
@@ -171,7 +174,8 @@ func (k *Keeper) expiry() time.Time {
 	return k.sent.Add(validFor(k.duration))
 }
 
-// Valid looks at the clock, so it is right even when the process has just woken.
+// Valid reports whether the lease can still be relied on. It checks the clock itself, so it is
+// right even if the process has just woken from a pause and run has not noticed yet.
 func (k *Keeper) Valid() bool {
 	select {
 	case <-k.leases.closed:
@@ -196,9 +200,9 @@ func (k *Keeper) expireIfDue() {
 	k.end(cause)
 }
 
-// Release ends the Keeper and revokes its lease. That is mostly wanted at shutdown,
-// when ctx has ended or derives from the Keeper's, so it is then done all the same.
-// It is not worth waiting for longer than the lease would last anyway.
+// Release ends the Keeper and revokes its lease. It revokes even if ctx has ended, because at
+// shutdown ctx usually has, or derives from the Keeper's own. It waits no longer than the lease
+// would last anyway, or shortestRevocation if that is more.
 func (k *Keeper) Release(ctx context.Context) error {
 	k.end(ErrReleased)
 	timeout := max(time.Until(k.expiry())+k.duration/clockMargin, shortestRevocation)

@@ -46,8 +46,8 @@ type Leases struct {
 	renewers map[conn.Scope]*renewer // that have users
 }
 
-// New returns Leases on cc, which makes one attempt at each call. proxied says whether
-// that leads through grpc-proxy. Keepers end when closed is closed.
+// New returns Leases on cc, which must make one attempt at each call. proxied reports whether cc
+// leads through grpc-proxy. Keepers end when closed is closed.
 func New(cc grpc.ClientConnInterface, proxied func() bool, closed <-chan struct{}) *Leases {
 	client := pb.NewLeaseClient(conn.Retrying{ClientConnInterface: cc})
 	return &Leases{client: client, proxied: proxied, closed: closed, renewers: map[conn.Scope]*renewer{}}
@@ -75,8 +75,9 @@ type Renewal struct {
 	Header *pb.ResponseHeader
 }
 
-// Renew restarts a lease once, on a stream of its own, which etcd ends if it refuses. An answer with less than least is no renewal. With
-// least 0, the result is etcd's or the proxy's word, unchecked.
+// Renew restarts a lease once. It uses a stream of its own, because etcd ends a stream on which it
+// refuses a renewal. An answer with a TTL below least counts as a failure. With least 0, any
+// positive TTL is accepted unchecked, even from a proxy.
 func (l *Leases) Renew(ctx context.Context, id clientv3.LeaseID, least time.Duration) (Renewal, error) {
 	r := l.newRenewer(ctx)
 	defer r.close()
@@ -103,14 +104,15 @@ func (l *Leases) newRenewer(ctx context.Context) *renewer {
 	return &renewer{client: l.client, scope: conn.InScopeOf(ctx, context.Background())}
 }
 
-// Shared is one user's share in the stream of its scope.
+// Shared is one user's handle on the keep-alive stream that all renewals of a scope share.
 type Shared struct {
 	leases  *Leases
 	renewer *renewer
-	refused sync.Map // of the IDs of the leases that etcd would not let it renew
+	refused sync.Map // the set of lease IDs that etcd has denied it permission to renew
 }
 
-// Share returns a share in the stream of ctx's scope, which stays open until all are closed.
+// Share returns a handle on the stream of ctx's scope. The stream stays open until every handle on
+// it is closed.
 func (l *Leases) Share(ctx context.Context) *Shared {
 	scope := conn.ScopeOf(ctx)
 	l.mu.Lock()

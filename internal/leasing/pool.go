@@ -19,7 +19,9 @@ const (
 	// etcd deletes all of a lease's keys in one revision, which stalls it if
 	// they are many.
 	maxKeysPerLease = 1000
-	maxOpenLeases   = 1024
+	// maxOpenLeases bounds the leases that the Pool keeps for further keys.
+	maxOpenLeases = 1024
+	// maxReplacements bounds how often one call to Use tries another lease.
 	maxReplacements = 5
 )
 
@@ -98,15 +100,16 @@ func (p *Pool) Use(ctx context.Context, ttl time.Duration, put func(clientv3.Lea
 	}
 }
 
-// longestLease is the most that may be granted for a key with this ttl. It is
-// the granted length that is bounded, not the time left, because an election
-// restarts every lease in full.
+// longestLease is the most that may be granted for a key with this ttl. The bound is on the granted
+// length and not on the time left, because an election restarts every lease in full.
 func longestLease(ttl time.Duration) time.Duration {
 	extra := min(max(ttl/20, time.Second), time.Minute)
 	return RoundUpTTL(ttl) + extra.Truncate(time.Second)
 }
 
-// reserve counts one key against a lease that suits it.
+// reserve counts one key against the newest lease that lasts long enough but not too long, has
+// room, and was not asked for before notBefore. If there is none it adds one, which the caller must
+// then grant.
 func (p *Pool) reserve(scope conn.Scope, ttl time.Duration, now, notBefore time.Time) (l *pooled, isNew bool) {
 	longest := longestLease(ttl)
 	p.mu.Lock()
@@ -121,7 +124,8 @@ func (p *Pool) reserve(scope conn.Scope, ttl time.Duration, now, notBefore time.
 		return l.keys == maxKeysPerLease || now.Sub(l.asked) > time.Minute+time.Second
 	})
 	if len(p.open) == maxOpenLeases {
-		// Not one that is shared, which a caller with ever new TTLs would otherwise push out.
+		// Prefer to forget a lease with a single key, so that a caller who uses ever new TTLs
+		// cannot push out the leases that are being shared.
 		i := max(0, slices.IndexFunc(p.open, func(l *pooled) bool { return l.keys <= 1 }))
 		p.open = slices.Delete(p.open, i, i+1)
 	}

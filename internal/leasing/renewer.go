@@ -16,11 +16,12 @@ import (
 )
 
 const (
-	// A renewal is sent again, beside its earlier attempts, after a 16th of the
-	// lease's duration, but no sooner than shortestHedge.
+	// An unanswered renewal is hedged: it is sent again while its earlier attempts stay open. That
+	// happens after a 16th of the lease's duration, but no sooner than shortestHedge.
 	hedgesPerDuration = 16
 	shortestHedge     = 200 * time.Millisecond
-	// assumedDuration stands for that of a lease which the caller does not know.
+	// assumedDuration is used to time the hedges when the caller does not know the lease's
+	// duration.
 	assumedDuration = 10 * time.Second
 	// drainTimeout bounds the wait for a stream to end after its last request.
 	drainTimeout = time.Second
@@ -51,6 +52,7 @@ func (r *renewer) close() {
 	r.shared.wake()
 }
 
+// attempt is one keep-alive request on one stream.
 type attempt struct {
 	id      clientv3.LeaseID
 	stream  *renewalStream
@@ -118,14 +120,17 @@ func checkRenewed(ttl, least time.Duration) error {
 	}
 }
 
+// hedgeAfter returns how long to wait before hedging the renewal of a lease of duration d. On a
+// slow link it allows twice the last renewal's latency, up to a quarter of d.
 func (r *renewer) hedgeAfter(d time.Duration) time.Duration {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return max(d/hedgesPerDuration, shortestHedge, min(2*r.latency, d/4))
 }
 
-// enqueue makes an attempt on the shared stream or, beside earlier attempts, on
-// one that is at most maxAge old and has none of them.
+// enqueue queues an attempt. A first attempt goes on the shared stream, if there is one. Any other
+// goes on the newest stream if that is at most maxAge old and has none of the earlier attempts, and
+// otherwise on a new stream.
 func (r *renewer) enqueue(id clientv3.LeaseID, earlier []*attempt, maxAge time.Duration, answers chan<- answer) *attempt {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -143,6 +148,7 @@ func (r *renewer) enqueue(id clientv3.LeaseID, earlier []*attempt, maxAge time.D
 	return a
 }
 
+// succeeded makes the stream that answered a the shared one, unless it has since failed.
 func (r *renewer) succeeded(a *attempt) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -153,6 +159,7 @@ func (r *renewer) succeeded(a *attempt) {
 	}
 }
 
+// release gives up attempts, and wakes each stream that may now be able to close.
 func (r *renewer) release(attempts ...*attempt) {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -28,8 +28,10 @@ const (
 
 // Entry is what a read of one key found.
 type Entry struct {
-	KV     *mvccpb.KeyValue   // nil if the key is absent
-	Header *pb.ResponseHeader // which others may share. It has the cluster's revision, also if the read was pinned
+	KV *mvccpb.KeyValue // nil if the key is absent
+	// Header has the cluster's current revision, even if the read was of a past one. The Entries of
+	// a batch share it, so it must not be changed.
+	Header *pb.ResponseHeader
 }
 
 // Getter reads single keys, several to a read-only transaction where it can.
@@ -40,10 +42,10 @@ type Getter struct {
 	share   bool
 	queue   batch.Queues[lookup, Entry]
 	limit   batch.Limit // of keys in a transaction
-	sizes   sizes
+	sizes   sizes       // predicts the size of a key's value from earlier reads
 }
 
-// NewGetter returns a Getter on conn. Without share, each Get has a request of its own.
+// NewGetter returns a Getter on cc. Without share, each Get has a request of its own.
 func NewGetter(cc grpc.ClientConnInterface, metrics *telemetry.Metrics, share bool) *Getter {
 	g := &Getter{kv: pb.NewKVClient(cc), metrics: metrics, share: share}
 	g.queue.Plan, g.queue.Send, g.queue.CallCost = g.plan, g.send, sharedGetCost
@@ -58,7 +60,7 @@ func (g *Getter) maxKeys() int { return g.limit.Get(batch.DefaultOps) }
 type lookup struct {
 	key      string
 	revision int64 // 0: the newest
-	local    bool  // the member need not ask the others whether it is up to date
+	local    bool  // serializable: the member answers without asking the leader
 }
 
 func (l lookup) request() *pb.RangeRequest {
@@ -71,8 +73,9 @@ func (g *Getter) Get(ctx context.Context, key string, revision int64) (Entry, er
 	return g.get(ctx, lookup{key: key, revision: revision}, revision == 0)
 }
 
-// GetAgain is Get at a revision that a read has just returned. The past does not
-// change, so any member that has reached it can answer by itself.
+// GetAgain is Get at a revision that a read has just returned. The past does not change, so any
+// member that has reached the revision can answer serializably. If the member has not, GetAgain
+// falls back to a linearizable read.
 func (g *Getter) GetAgain(ctx context.Context, key string, revision int64) (Entry, error) {
 	entry, err := g.get(ctx, lookup{key: key, revision: revision, local: true}, true)
 	if errors.Is(err, fault.ErrFutureRevision) {
@@ -81,6 +84,7 @@ func (g *Getter) GetAgain(ctx context.Context, key string, revision int64) (Entr
 	return entry, err
 }
 
+// get reads one key, in a batch if share allows that, and retries after transient failures.
 func (g *Getter) get(ctx context.Context, l lookup, share bool) (entry Entry, err error) {
 	// Sharing saves next to nothing on a large value, and would delay the small ones.
 	share = share && g.share && g.maxKeys() > 1 && g.sizes.expect(l.key) < conn.LargeBytes
@@ -95,6 +99,7 @@ func (g *Getter) get(ctx context.Context, l lookup, share bool) (entry Entry, er
 	return entry, err
 }
 
+// plan returns the function that fills one batch, up to the limits on keys and on expected bytes.
 func (g *Getter) plan() func(lookup) batch.Placement {
 	keys, bytes := g.maxKeys(), maxSharedBytes
 	return func(l lookup) batch.Placement {
@@ -116,7 +121,9 @@ func (g *Getter) send(ctx context.Context, lookups []lookup) ([]Entry, error) {
 	return entries, err
 }
 
-// replySize leaves the option out for a small reply, where it would only cost memory.
+// replySize returns the call option that routes a read whose reply is large, or of unknown size
+// (0), away from the small calls. A small reply is the default, so it gets no option, which saves
+// an allocation.
 func replySize(bytes int) []grpc.CallOption {
 	if bytes == 0 || bytes >= conn.LargeBytes {
 		return []grpc.CallOption{conn.ReplySize{Bytes: bytes}}
@@ -144,7 +151,7 @@ func (g *Getter) readOne(ctx context.Context, l lookup) (Entry, error) {
 	return entry, nil
 }
 
-// read makes one attempt at lookups, and learns from a refusal.
+// read makes one attempt at lookups: a plain read for one, and a transaction for several.
 func (g *Getter) read(ctx context.Context, lookups []lookup, opts ...grpc.CallOption) ([]Entry, error) {
 	if len(lookups) == 1 {
 		entry, err := g.readOne(ctx, lookups[0])
@@ -153,8 +160,8 @@ func (g *Getter) read(ctx context.Context, lookups []lookup, opts ...grpc.CallOp
 	return g.readInTxn(ctx, lookups, opts...)
 }
 
-// txnOf makes the operations in one block, since they would be a quarter of all that a
-// shared Get allocates.
+// txnOf returns a transaction that reads lookups. It allocates the operations in one block, since
+// separately they would be a quarter of all that a shared Get allocates.
 func txnOf(lookups []lookup) *pb.TxnRequest {
 	ops := make([]struct {
 		op      pb.RequestOp
@@ -170,6 +177,8 @@ func txnOf(lookups []lookup) *pb.TxnRequest {
 	return request
 }
 
+// readInTxn reads lookups in one transaction. If the server refuses its size or its form, readInTxn
+// lowers the limit on keys for later ones.
 func (g *Getter) readInTxn(ctx context.Context, lookups []lookup, opts ...grpc.CallOption) ([]Entry, error) {
 	reply, err := g.kv.Txn(ctx, txnOf(lookups), opts...)
 	if err == nil && len(reply.Responses) != len(lookups) {

@@ -31,7 +31,8 @@ func (g *Getter) Many(ctx context.Context, keys []string, revision int64) (kvs [
 	return kvs, at, err
 }
 
-// many makes its requests side by side, once it knows the revision.
+// many reads keys in concurrent requests. If revision is 0, the first request goes alone, and the
+// others read at the revision that it returns.
 func (g *Getter) many(ctx context.Context, keys []string, revision int64) ([]*mvccpb.KeyValue, int64, error) {
 	kvs := make([]*mvccpb.KeyValue, len(keys))
 	done := 0
@@ -68,8 +69,9 @@ func (g *Getter) nextChunk(keys []string) (n, bytes int) {
 	return n, bytes
 }
 
-// readChunk puts what it finds at the start of into, and returns the revision
-// that it read. It halves its requests while their content is to blame.
+// readChunk puts what it finds at the start of into, and returns the revision that it read. After
+// an error that the number of keys or a single key may have caused, it halves its requests, until
+// they succeed or the error can name one key.
 func (g *Getter) readChunk(ctx context.Context, keys []string, revision int64, into []*mvccpb.KeyValue) (int64, error) {
 	for most := len(keys); len(keys) > 0; {
 		size, bytes := g.nextChunk(keys[:min(most, len(keys))])

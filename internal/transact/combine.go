@@ -117,9 +117,10 @@ func (b *batch) run() {
 	b.finish((&turn{Updater: b.updater, queue: b.queue, request: request}).use(ctx))
 }
 
-// forgiving reports whether the edit of a member who leaves is still taken out. That makes
-// the later members run again, so it is done only now and then. Otherwise an edit counts
-// as sent once its function has returned, and a member who leaves gets an unknown outcome.
+// forgiving reports whether the edit of a member who leaves can still be taken out of the batch.
+// That makes the later members' functions run again, so it is done at most once in contentionLasts.
+// At other times an edit counts as sent once its function has returned, and a member who then
+// leaves gets an unknown outcome.
 func (b *batch) forgiving() bool { return time.Since(b.queue.lastDeparture) >= contentionLasts }
 
 // veto stops a write that has not reached etcd if it holds the edit of a member
@@ -148,6 +149,9 @@ func (b *batch) change(current *mvccpb.KeyValue) (*Edit, error) {
 	}
 }
 
+// fold runs the members' functions in order, each on the last one's result, records each in
+// b.steps, and returns the one edit that has their combined effect. It stops early when time is up
+// or an edit cannot be combined. The remaining members then wait for another turn.
 func (b *batch) fold(forgiving bool) (combined *Edit) {
 	b.steps = b.steps[:0]
 	var first *Edit

@@ -30,8 +30,8 @@ const (
 type request struct {
 	txn.Request                 // with the keys whose revisions are known
 	blind       []txn.Write     // the others, which are written whatever they hold
-	compares    []*pb.Compare   // of its ranges
-	ops         []*pb.RequestOp // likewise
+	compares    []*pb.Compare   // that nothing in its ranges was created or changed
+	ops         []*pb.RequestOp // that nothing in them was deleted, if they have over flatKeys
 }
 
 // commit writes tx's edits. With errStale, it leaves in tx.snapshot a newer one, or one
@@ -39,8 +39,8 @@ type request struct {
 func (c *call) commit(ctx context.Context, tx *Tx) (TransactResponse, error) {
 	written := slices.Sorted(maps.Keys(tx.edits))
 	for blind := c.Nests(); ; {
-		// A key that was written without being read still has a lease to keep. Where blindOp
-		// cannot see to that, the key is read.
+		// A key that was written without being read must keep its lease. blindOp does that with a
+		// nested transaction. Where nesting is not safe or not possible, the key is read instead.
 		if !blind {
 			if err := tx.snapshot.load(ctx, c.Parts.Getter, written...); err != nil {
 				return TransactResponse{}, err
@@ -59,7 +59,7 @@ func (c *call) commit(ctx context.Context, tx *Tx) (TransactResponse, error) {
 		case unknown:
 			return TransactResponse{}, err
 		case errors.Is(err, rpctypes.ErrTooManyOps) && len(r.blind) > 0:
-			blind = false // which takes one operation less
+			blind = false // read the keys, which saves the nested transactions' operations
 			continue
 		}
 		c.claims.finished.Add(1)
@@ -136,8 +136,9 @@ func exists(key []byte) *pb.Compare {
 	return c
 }
 
-// blindOp returns the operation for a key that was not read. etcd can keep the lease of a
-// key that exists, and refuses to for one that does not.
+// blindOp returns the operation for a key that was not read. A put with IgnoreLease keeps the key's
+// lease, but etcd refuses it if the key is absent. So with keepLease, a nested transaction chooses
+// between that and a plain put.
 func blindOp(w txn.Write, keepLease bool) *pb.RequestOp {
 	key := []byte(w.Key)
 	put := rpc.PutOp(&pb.PutRequest{Key: key, Value: w.Value, Lease: int64(w.LeaseID)})
@@ -193,6 +194,8 @@ func (c *call) commitWithTTLs(ctx context.Context, tx *Tx, r request) (_ txn.Res
 	}
 }
 
+// setLease gives w a pooled lease if ttl is set, and adds it to used. It reports a doubted lease to
+// the pool as gone, so that the pool replaces it.
 func (c *call) setLease(ctx context.Context, w *txn.Write, ttl time.Duration, doubted []clientv3.LeaseID, used *[]clientv3.LeaseID) error {
 	if ttl == 0 {
 		return nil

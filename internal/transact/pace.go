@@ -21,7 +21,8 @@ var errOvertaken = errors.New("the turn was lost")
 // pace says how long a function may keep its turn. It is safe for concurrent use.
 type pace struct{ lastOvertaken atomic.Pointer[time.Time] }
 
-// allows returns that time, for a function that is known to need so much.
+// allows returns how long a function may keep its turn. needs, which is 0 unless the function has
+// been overtaken before, is the least that it gets.
 func (p *pace) allows(needs time.Duration) time.Duration {
 	if last := p.lastOvertaken.Load(); last != nil && time.Since(*last) < contentionLasts {
 		return max(shortTurnLasts, needs)
@@ -29,6 +30,7 @@ func (p *pace) allows(needs time.Duration) time.Duration {
 	return max(turnLasts, needs)
 }
 
+// overtake records that a function has just lost its turn for taking too long.
 func (p *pace) overtake() { p.lastOvertaken.Store(new(time.Now())) }
 
 // needsAfter returns what to allow the next run of a function that began then, and was overtaken.

@@ -20,11 +20,14 @@ import (
 // answered, and no other process would ever get in between. So after a run of
 // guesses it reads, and it does so more often for a while after it met a rival.
 const (
+	// The most turns in a row that start from a guess: usually, and after a recent conflict.
 	maxGuesses, maxContendedGuesses = 15, 1
-	contentionLasts                 = time.Second
+	// contentionLasts is how long a conflict, a lost turn or a departure counts as recent.
+	contentionLasts = time.Second
 )
 
-// Updater is safe for concurrent use. A key that nobody is updating costs nothing.
+// Updater makes the callers in one process take turns at updating a key. It is safe for concurrent
+// use, and keeps nothing for a key that nobody is updating.
 type Updater struct {
 	getter *read.Getter
 	commit Write
@@ -43,7 +46,8 @@ func New(getter *read.Getter, commit Write, closed <-chan struct{}) *Updater {
 type queue struct {
 	key     string
 	waiting []*caller // in order; guarded by Updater.mu
-	// unanswered is since when the calls for this key have found no etcd, or nil.
+	// unanswered is when the oldest request for this key was sent that etcd has not answered, or
+	// nil. Waiting callers use it to tell an outage from a long queue.
 	unanswered atomic.Pointer[time.Time]
 	pace       pace
 
@@ -133,14 +137,16 @@ func (u *Updater) runAlone(ctx context.Context, q *queue, r *Request) (Response,
 	return response, err
 }
 
-// use makes the update. The response's KV is the queue's.
+// use makes the update. The response's KV is kept as the next turn's guess, so it must be copied
+// before a caller gets it.
 func (t *turn) use(ctx context.Context) (Response, error) {
 	q, r := t.queue, t.request
 	limit := maxGuesses
 	if time.Since(q.lastConflict) < contentionLasts {
 		limit = maxContendedGuesses
 	}
-	// Nobody is handed what another was allowed to read.
+	// A guess is used only within its scope, since another caller may not be allowed to read the
+	// key.
 	if q.last != nil && q.lastScope == r.scope && q.guessesInARow < limit {
 		t.current, t.guessed = *q.last, true
 		q.guessesInARow++

@@ -35,7 +35,8 @@ func newSnapshot() snapshot {
 	return snapshot{kvs: map[string]*mvccpb.KeyValue{}, ranges: map[span][]*mvccpb.KeyValue{}}
 }
 
-// knows reports whether key is known, which a range that holds it may have made it.
+// knows reports whether the snapshot has key's value, or knows it to be absent. If it learns that
+// from a loaded range, it adds the key to kvs.
 func (s *snapshot) knows(key string) bool {
 	if _, known := s.kvs[key]; known {
 		return true

@@ -82,7 +82,7 @@ type call struct {
 	keys  []string
 	spans []span
 
-	retriesCompacted bool // a compaction that it has met is not the function's own error
+	retriesCompacted bool // an ErrCompacted is from its own reads, so it should run again
 }
 
 // attempt runs the function once, and commits what that has written.

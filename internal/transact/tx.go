@@ -27,9 +27,9 @@ type Tx struct {
 	snapshot snapshot
 	read     map[string]bool
 	scanned  map[span]bool
-	inRanges map[string]int64 // the mod revision of each key that those hold
+	inRanges map[string]int64 // the mod revision of each key in the scanned ranges
 	edits    map[string]Edit
-	failure  error // the first of its calls', which the function cannot overrule
+	failure  error // the first error of any of its calls; the function cannot overrule it
 	ended    bool
 }
 

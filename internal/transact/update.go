@@ -58,18 +58,20 @@ type state struct {
 	Revision int64
 }
 
-// turn is one use of a key's turn.
+// turn is the state of one update, or one batch of them, while it has the right to write its key.
 type turn struct {
 	*Updater
 	queue   *queue
 	request *Request
-	// The turn of a batch does not expire, since that times each member by itself.
+	// expires says that the turn passes on if the function takes too long, and lost that it has. A
+	// batch's turn does not expire, because the batch times each member's function itself.
 	expires, lost bool
 	current       state // never handed out
-	guessed       bool  // current predates the call
+	guessed       bool  // current is what the last turn left, and may be out of date
 }
 
-// run leaves in current the key as the update left it.
+// run calls the function and writes its edit, again after each lost comparison. It leaves in
+// t.current the key as the update left it.
 func (t *turn) run(ctx context.Context) (changed bool, _ error) {
 	if !t.guessed {
 		if err := t.read(ctx); err != nil {
@@ -114,7 +116,7 @@ func (t *turn) change(current *mvccpb.KeyValue) (*Edit, error) {
 		end := q.pace.start(&t.request.needs, func() { t.pass(q) })
 		defer func() {
 			if t.lost = end(); t.lost {
-				t.queue = &queue{}
+				t.queue = &queue{} // a dummy, since the real queue now belongs to the next turn
 			}
 		}()
 	}

@@ -21,7 +21,8 @@ type change struct {
 	holders  atomic.Int32
 }
 
-// newChange copies the slice, which would keep the rest of its message in memory.
+// newChange returns the change for the events of one revision. It copies the slice, which would
+// otherwise keep the other events of its message in memory.
 func newChange(events []*mvccpb.Event) *change {
 	c := &change{revision: events[0].Kv.GetModRevision(), events: slices.Clone(events)}
 	for _, e := range events {
@@ -30,6 +31,7 @@ func newChange(events []*mvccpb.Event) *change {
 	return c
 }
 
+// hold counts one more queue that has c. Only the first adds c's bytes to the Hub's total.
 func (c *change) hold(h *Hub) {
 	if c.holders.Add(1) == 1 {
 		h.queuedBytes.Add(c.bytes)

@@ -10,7 +10,8 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// unknownFloor is that of a feed which starts wherever the member is, until that has said where.
+// unknownFloor is the floor of a feed that starts at the member's current revision, until the
+// confirmation tells which revision that is.
 const unknownFloor = math.MaxInt64
 
 // feed is one watch at the server. The Hub's lock guards it.
@@ -24,17 +25,19 @@ type feed struct {
 	floor       int64
 	partial     []*mvccpb.Event // the start of a revision that comes in fragments
 
-	// fromNow asks for no start revision. etcd ignores progress requests on a
-	// stream while a watch there starts beyond the current revision, as one does
-	// that starts after the last write.
+	// fromNow creates the watch without a start revision. A watch that names the revision after the
+	// last write starts in the future, and etcd then ignores all progress requests on its stream
+	// until the next write. If the confirmation shows a revision above floor, the feed is replaced
+	// by one that names its start.
 	fromNow bool
-	// Behind grpc-proxy, a feed's range has a private end, which may make it wider. exact
-	// forbids that, for a user who may read no other key. The proxy may then merge the feed
-	// with another once it has had a message, so it is replaced after each.
+	// These two apply behind grpc-proxy, where a feed's range gets a unique end; see proxy.go.
+	// wider says that the range then holds extra keys, whose events are dropped. exact forgoes the
+	// unique end, for a user who may not read those keys. The proxy may merge an exact feed with
+	// another once it has had a message, so it is replaced after each message of events.
 	wider, exact bool
 
-	id      int64
-	created bool
+	id      int64 // etcd's watch ID; 0 until the create request is sent
+	created bool  // the server has confirmed it
 	barrier barrier
 }
 
@@ -54,7 +57,7 @@ func (f *feed) createRequest() *pb.WatchRequest {
 	if f.stream.peer.Proxy {
 		var end string
 		if end, f.wider = f.privateEnd(); f.exact {
-			end, f.wider = f.exclusiveEnd(), false // which is at least not how etcd's client spells it
+			end, f.wider = f.exclusiveEnd(), false // differs at least from clientv3's watch of one key
 		}
 		create.RangeEnd, f.fromNow = []byte(end), f.floor == unknownFloor && f.fromNow
 	}
@@ -64,12 +67,14 @@ func (f *feed) createRequest() *pb.WatchRequest {
 	return &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: create}}
 }
 
+// add makes s a subscriber of f, and has its consumer verify what etcd will not check for it.
 func (f *feed) add(s *subscriber) {
 	s.feed, f.subscribers[s] = f, struct{}{}
 	if s.FromNow && f.created {
 		s.cursor, s.taken = max(s.cursor, f.floor), max(s.cursor, f.floor)
 	}
-	// etcd checks permission only when it creates a watch, which for this one was earlier.
+	// etcd checks permission only when it creates a watch. If f's request has already been sent,
+	// the permission may have been revoked since.
 	if f.id != 0 && !s.permitted {
 		s.requireVerifying()
 	}
@@ -119,7 +124,8 @@ func (f *feed) onRefused(err error) {
 	f.fail(err)
 }
 
-// onCreated takes the header of the server's confirmation.
+// onCreated handles the server's confirmation of f. Its revision fixes the start of a feed that is
+// from now, and shows which subscribers are at the wrong stage or ahead of the member.
 func (f *feed) onCreated(header *pb.ResponseHeader) {
 	revision := header.GetRevision()
 	f.created, f.barrier.revision = true, revision
@@ -145,7 +151,8 @@ func (f *feed) onCreated(header *pb.ResponseHeader) {
 		return
 	}
 	for s := range f.subscribers {
-		// This member may only be lagging, and a proxy may make the header up.
+		// A cursor beyond the member's revision suggests a restore. But the member may only be
+		// lagging, and a proxy may make the header up, so the consumer checks with a read.
 		if s.cursor > min(revision, s.epoch.Newest()) && s.Kind != Client {
 			s.requireVerifying()
 		}
@@ -155,8 +162,8 @@ func (f *feed) onCreated(header *pb.ResponseHeader) {
 	}
 }
 
-// demoteStale sends back the subscribers that were taken for current only because
-// this Store had not heard of the latest writes.
+// demoteStale moves subscribers to stage behind if the server's revision shows that they were taken
+// for current only because this Store had not heard of the latest writes.
 func (f *feed) demoteStale(revision int64) {
 	for s := range f.subscribers {
 		if s.stage == current && !s.caughtUp && revision-s.cursor > 2*nearRevisions {
@@ -214,8 +221,9 @@ func (f *feed) offer(changes []*change, header *pb.ResponseHeader) {
 	}
 }
 
-// regroup moves the subscribers that have caught up, given that the server was
-// at revision: to the current stage, and there to the oldest feed of their range.
+// regroup moves the subscribers that have caught up with revision, which is the server's. On a
+// stream for watches that are behind, they move to stage current. On a current stream they move to
+// the oldest feed of the same range, so that duplicate feeds empty and are dropped.
 func (f *feed) regroup(revision int64) {
 	st := f.stream
 	if st.key.stage != current {
@@ -237,8 +245,8 @@ func (f *feed) regroup(revision int64) {
 	}
 }
 
-// onCompacted ends the watches that needed what is gone. The others had joined
-// further on, and attach again.
+// onCompacted ends the subscribers that need revisions from before oldest. The others joined the
+// feed with a later cursor, and get a transient error that makes them attach again.
 func (f *feed) onCompacted(oldest int64) {
 	for s := range f.subscribers {
 		if s.cursor+1 >= oldest {

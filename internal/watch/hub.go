@@ -26,10 +26,11 @@ import (
 )
 
 const (
-	// nearRevisions is how far behind a watch may be and still count as current.
-	// It bounds the message with which etcd catches it up.
+	// nearRevisions is how far behind a watch may be and still count as current. It bounds the size
+	// of the message with which etcd brings such a watch up to date.
 	nearRevisions = 16
-	// maxPrivateStreams watches at a time have a stream to themselves.
+	// maxPrivateStreams bounds the watches at stage behindInPieces that have a stream to
+	// themselves. Any further ones share.
 	maxPrivateStreams = 16
 	// lanes is how many streams of one kind take turns at getting the new watches.
 	lanes = 4
@@ -40,7 +41,8 @@ const (
 	maxSharedRange = 64 << 10
 )
 
-// Hub is safe for concurrent use. It runs goroutines only while it has watches.
+// Hub runs the watches of one Store. It is safe for concurrent use, and runs goroutines only while
+// it has watches.
 type Hub struct {
 	watches   pb.WatchClient // makes one attempt
 	kv        pb.KVClient    // retries
@@ -53,10 +55,11 @@ type Hub struct {
 	mu          sync.Mutex // guards all streams, feeds and subscribers
 	subscribers map[*subscriber]struct{}
 	streams     map[streamKey]*stream     // those that take new feeds
-	lane        [Client + 1][stages]uint8 // that gets the new watches of each kind
+	lane        [Client + 1][stages]uint8 // the lane that gets new feeds, by kind and stage
 }
 
-// NewHub returns a Hub on cc, which has that history and that distance.
+// NewHub returns a Hub on cc, which must make one attempt at each call. history tells it when the
+// cluster was restored or replaced, and roundTrip how far away the cluster is.
 func NewHub(cc grpc.ClientConnInterface, history *conn.History, roundTrip func() time.Duration, metrics *telemetry.Metrics) *Hub {
 	return &Hub{
 		watches: pb.NewWatchClient(cc), kv: pb.NewKVClient(conn.Retrying{ClientConnInterface: cc}),
@@ -64,20 +67,26 @@ func NewHub(cc grpc.ClientConnInterface, history *conn.History, roundTrip func()
 	}
 }
 
-// stage says how a watch gets its events. Watches at different stages are on
-// different streams, because one that lags silences its whole stream's progress.
+// stage says how far behind a watch is, and so how large a message its stream accepts. Watches at
+// different stages are on different streams, because etcd answers no progress request on a stream
+// while any watch there lags.
 //
-// etcd catches a watch up with messages of 1,000 revisions, however large. It
-// can cut them into fragments, but at a cost that is quadratic in the events of
-// a fragment. So fragments are asked for only once a message has proved too
-// large, and only if the values are large and so the events few.
+// A watch is current if it is within nearRevisions of the cluster. It is behind if it starts
+// further back, or if its stream has broken. If a message is then too large, makeRoom moves it on
+// to behindWhole or behindInPieces. From any stage, regroup returns it to current once it has
+// caught up.
+//
+// etcd catches a watch up with messages of 1,000 revisions, however large. It can cut them into
+// fragments, but at a cost that is quadratic in the events of a fragment. So fragments are asked
+// for only once a message has proved too large, and only if the values are large and so the events
+// few.
 type stage uint8
 
 const (
-	current        stage = iota // a message is a revision, which is needed whole anyway
-	behind                      // a message may have up to maxCatchUpBytes
-	behindWhole                 // one had more, in small events
-	behindInPieces              // one had more, in large events
+	current        stage = iota // no limit: a message is about one revision, which is needed whole
+	behind                      // messages are limited, usually to maxCatchUpBytes
+	behindWhole                 // a message was over the limit and events are small: no limit
+	behindInPieces              // a message was over the limit and events are large: fragments
 	stages
 )
 
@@ -87,16 +96,18 @@ type streamKey struct {
 	scope conn.Scope
 	kind  Kind
 	stage stage
-	// Each new watch may lag for a moment, so a steady flow of them would silence
-	// a stream for good. It is then turned to the next lane.
+	// lane tells apart streams that are otherwise alike. Each new feed may lag for a moment, so a
+	// steady flow of them would keep etcd from ever answering a stream's progress requests. When
+	// that happens, new feeds go to the next lane.
 	lane uint8
 	// owner, if not nil, has the stream to itself, which is then read only as fast
 	// as its consumer reads. Detaching would waste the rest of a huge message.
 	owner *subscriber
 }
 
-// attach gives s, which has no feed, one that starts at or before its cursor.
-// The caller holds mu.
+// attach gives s, which has no feed, one that starts at or before its cursor. It joins an existing
+// feed in any lane if it can, and otherwise makes one, and a stream if need be. The caller holds
+// mu.
 func (h *Hub) attach(s *subscriber) {
 	key := streamKey{epoch: s.epoch, scope: s.scopeKey, kind: s.Kind, stage: s.stage}
 	if s.stage == behindInPieces && h.privateStreams() < maxPrivateStreams || len(s.Key)+len(s.End) > maxSharedRange {
@@ -128,8 +139,9 @@ func (h *Hub) privateStreams() (n int) {
 	return n
 }
 
-// enforceBudget empties queues if together they hold too much, beginning with those that
-// were read longest ago. It makes room to spare, so that it seldom has to. The caller holds mu.
+// enforceBudget empties queues if together they hold over maxQueuedBytes, beginning with those that
+// were read longest ago. Their watches later fetch the changes from etcd again. It goes down to
+// three quarters of the budget, so that it seldom has to run. The caller holds mu.
 func (h *Hub) enforceBudget() {
 	if h.queuedBytes.Load() <= maxQueuedBytes {
 		return
@@ -137,7 +149,8 @@ func (h *Hub) enforceBudget() {
 	now := time.Now()
 	lastRead := func(s *subscriber) time.Time { return cmp.Or(s.busySince, now) }
 	for _, s := range slices.SortedFunc(maps.Keys(h.subscribers), func(a, b *subscriber) int { return lastRead(a).Compare(lastRead(b)) }) {
-		// One that is waiting is about to take its first change, which may be larger than the budget.
+		// Consumers that are waiting sort last, and are spared. Each is about to take its first
+		// change, and would never get one that is larger than the budget if that were dropped.
 		if h.queuedBytes.Load() <= maxQueuedBytes*3/4 || s.busySince.IsZero() {
 			return
 		}
@@ -148,8 +161,9 @@ func (h *Hub) enforceBudget() {
 	}
 }
 
-// RequestProgress asks etcd, now, to tell the watches of one kind that they have reached
-// revision. Those of a Client are told even if they know, since they want the newest.
+// RequestProgress asks etcd for a progress mark of at least revision for the watches of one kind.
+// It skips a stream that has had such a mark or is already asking for one, except for kind Client,
+// whose callers expect an answer to every request.
 func (h *Hub) RequestProgress(kind Kind, revision int64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()

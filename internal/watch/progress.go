@@ -3,8 +3,8 @@ package watch
 import "time"
 
 const (
-	// progressInterval keeps a quiet watch ahead of compactions, and is how soon it finds
-	// out that its member has frozen.
+	// progressInterval is how often a stream asks for progress by itself. The answers keep a quiet
+	// watch's cursor ahead of compactions, and a missing one makes package conn probe the member.
 	progressInterval = 4 * time.Second
 	// etcd ignores a request while any watch on the stream lags, so one that is
 	// waited for is repeated, after a pause that doubles from firstProgressPause.
@@ -17,24 +17,24 @@ const (
 // of its feeds an answer applies.
 type progress struct {
 	next  time.Time     // when to ask
-	pause time.Duration // after that
+	pause time.Duration // between the next request and the one after it
 
-	asked, answered int64     // answered counts only the requests known to be settled
-	openSince       time.Time // of the requests since the last answer; zero if none
+	asked, answered int64     // requests sent, and those known to be answered or ignored
+	openSince       time.Time // when the first request since the last answer left; zero if none
 	lagged          time.Time // when a feed that lags was last created
-	reached, wanted int64     // revisions
+	reached, wanted int64     // the revision that all feeds have reached, and the one asked for
 	wantedMore      bool      // wanted has grown since the last request
 }
 
-// barrier tells the answers that were made before a feed existed from the later
-// ones. An earlier answer can arrive after the feed's confirmation, and would
-// then vouch for events that are still to come.
+// barrier records when a feed was created, to tell the progress answers that etcd made before then
+// from the later ones. An earlier answer can arrive after the feed's confirmation. Applied to the
+// feed, it would move cursors past events that are still to come.
 type barrier struct {
 	asked    int64 // requests that were sent before the feed was
 	revision int64 // of the server, after it had created the feed
 }
 
-// due reports whether to ask now, and takes it that the caller does.
+// due reports whether to send a progress request now. If so, it records the request as sent.
 func (p *progress) due(now time.Time) bool {
 	if now.Before(p.next) {
 		return false
@@ -67,8 +67,9 @@ func (p *progress) starved(now time.Time) bool {
 	return !p.openSince.IsZero() && p.lagged.Sub(p.openSince) > catchUpInterval && now.Sub(p.lagged) < catchUpInterval
 }
 
-// isNews reports whether a mark of revision has neither come nor is being asked for. A wish
-// for one beyond newest, which may never come, does not stand for the earlier ones.
+// isNews reports whether a mark of revision needs a new request, because it has not come and is not
+// being asked for. Asking for a later revision counts too, unless that is beyond newest, the
+// highest known to exist, and so may never come.
 func (p *progress) isNews(revision, newest int64) bool {
 	asking := p.pause < time.Second && (revision == p.wanted || revision < p.wanted && p.wanted <= newest)
 	return revision > p.reached && !asking
@@ -78,7 +79,7 @@ func (p *progress) isNews(revision, newest int64) bool {
 func (p *progress) want(revision int64) {
 	p.wanted, p.wantedMore = revision, true
 	if !p.openSince.IsZero() {
-		p.hurry(firstProgressPause, time.Now()) // the answer may do
+		p.hurry(firstProgressPause, time.Now()) // the answer to the open request may be enough
 	} else {
 		p.hurry(0, time.Now())
 	}

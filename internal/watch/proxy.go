@@ -13,13 +13,13 @@ import (
 // and one that etcd ends for a compaction silences all the others. The proxy compares
 // ranges as strings, so a feed behind it gives its range an end that nobody else has.
 
-// lastKeyBytes is how many bytes of 0xff, beyond the length of the range's start, stand
-// for the last key of a range.
+// lastKeyBytes sizes the run of 0xff bytes in a private end. Only a key that has a longer run in
+// the same place would sort after that end, and so be missed.
 const lastKeyBytes = 1024
 
-// privateEnd returns an end for r that is this call's own. It lies just within r, so
-// that it needs no more permission. A single key has no room for that, and gets a range
-// that holds a few more keys.
+// privateEnd returns a range end for r with a random suffix, so that no other watch has the same.
+// It lies just below r's real end, so that it needs no more permission. A single key leaves no room
+// for that, and gets a range with a few more keys, which wider reports.
 func (r Range) privateEnd() (end string, wider bool) {
 	last := strings.Repeat("\xff", lastKeyBytes+len(r.Key)) + rand.Text()
 	switch n := len(r.End) - 1; {

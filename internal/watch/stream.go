@@ -13,8 +13,9 @@ import (
 )
 
 const (
-	// A larger message is refused and asked for again in another form. That takes three
-	// round trips, so from farAway on, one is taken whole if the queues have room for it.
+	// maxCatchUpBytes limits a message at stage behind. A larger one ends the stream, and is asked
+	// for again at a later stage. That takes three round trips, so if a round trip takes longer
+	// than farAway, the limit is maxQueuedBytes instead.
 	maxCatchUpBytes, farAway = 32 << 20, 10 * time.Millisecond
 	// If etcd refuses a stream's token, grpc-proxy never confirms the watch. So
 	// the wait for that is bounded, by a time that doubles whenever it runs out.
@@ -33,9 +34,10 @@ type stream struct {
 	room   chan struct{} // wakes the receiver, if the stream has an owner
 
 	outage error // why it could not be opened so far
-	// peer is known once it is open. etcd takes the IDs that we choose, and confirms watches
-	// in order. grpc-proxy does neither, so there they are created one at a time. It logs an
-	// error for each progress request, so it gets none.
+	// peer says whether the stream leads to etcd or to grpc-proxy, once it is open. etcd takes the
+	// watch IDs that we choose, and confirms watches in order. The proxy does neither, so there
+	// feeds are created one at a time. The proxy also logs an error for each progress request, so
+	// it is sent none.
 	peer     conn.Peer
 	progress progress
 
@@ -46,7 +48,7 @@ type stream struct {
 	cancelled           []int64           // IDs that the server has yet to be told of
 	lastID              int64
 	confirmTimeout      time.Duration
-	confirmBy           time.Time // for the last feed that was sent
+	confirmBy           time.Time // when the last feed that was sent should be confirmed
 }
 
 func (h *Hub) startStream(key streamKey, first *subscriber) *stream {
@@ -69,7 +71,8 @@ func (st *stream) joinable(s *subscriber) *feed {
 		return nil
 	}
 	for _, f := range st.byRange[s.Range] {
-		// Joining one that is further behind would mean waiting for it.
+		// The feed must not be past s's cursor. It may be short of it only at stage current,
+		// because elsewhere s would have to wait while the feed catches up.
 		if s.cursor == f.floor || (s.cursor > f.floor || s.FromNow && f.created) && st.key.stage == current {
 			return f
 		}
@@ -100,7 +103,8 @@ func (st *stream) newFeed(r Range, after int64) *feed {
 	return f
 }
 
-// drop forgets a feed that has no subscribers left.
+// drop forgets a feed that has no subscribers left, and ends the stream if it was the last. A feed
+// that is sent but not yet confirmed is cancelled later, by onCreated.
 func (st *stream) drop(f *feed) {
 	same := func(other *feed) bool { return other == f }
 	st.byRange[f.Range] = slices.DeleteFunc(st.byRange[f.Range], same)
@@ -173,6 +177,7 @@ func (st *stream) giveUpUnconfirmed() {
 	}
 }
 
+// handle passes one message from the server to the feed or feeds that it concerns.
 func (st *stream) handle(reply *pb.WatchResponse) {
 	f := st.byID[reply.WatchId]
 	switch {
@@ -223,6 +228,7 @@ func (st *stream) onCreated(reply *pb.WatchResponse) {
 	f.onCreated(reply.Header)
 }
 
+// onProgress passes the answer to a progress request to every feed that existed when etcd made it.
 func (st *stream) onProgress(header *pb.ResponseHeader) {
 	mark, complete := []*change{{revision: header.GetRevision()}}, true
 	for _, f := range st.byID {

@@ -11,11 +11,11 @@ import (
 )
 
 const (
-	// A queue takes no more while it holds over busyBytes, and is cut back to unreadBytes
-	// once its consumer has stopped reading.
+	// A subscriber whose queue holds over busyBytes is detached when more arrives. If its consumer
+	// has stopped reading, the queue is also cut back to unreadBytes.
 	unreadBytes, busyBytes = 2 << 20, 8 << 20
-	// A consumer that has spent its grace on one item has stopped reading. The
-	// grace doubles whenever that is acted on, since each resumption makes etcd
+	// A consumer counts as having stopped reading once it has spent its grace period on one item.
+	// The period doubles each time that its queue is cut back, since each resumption makes etcd
 	// read the backlog again.
 	firstGrace, longestGrace = 250 * time.Millisecond, 8 * time.Second
 )
@@ -38,12 +38,12 @@ type subscriber struct {
 	bytes          int64 // in queue
 	feed           *feed
 	stage          stage
-	caughtUp       bool               // it came to this feed from one that showed it to be current
+	caughtUp       bool               // regroup made it current, so demoteStale must leave it alone
 	failure        error              // why it has no feed; nil if its queue filled, and at first
-	unverified     bool               // the cluster may not have reached cursor, or the user may not read the range
+	unverified     bool               // the consumer must call verify before it takes anything else
 	permitted      bool               // etcd has checked the user's permission since the watch began, or is about to
-	confirmation   *pb.ResponseHeader // of its feed, for Created
-	confirmTimeout time.Duration
+	confirmation   *pb.ResponseHeader // etcd's confirmation of its feed, until passed to Created
+	confirmTimeout time.Duration      // for a stream that it starts; see firstConfirmTimeout
 
 	busySince time.Time // when the consumer took the item that it has; zero while it waits
 	grace     time.Duration
@@ -75,8 +75,9 @@ func (h *Hub) subscribe(ctx context.Context, w Watch) *subscriber {
 	return s
 }
 
-// startAt makes a watch that is from now start after header's revision, unless it has
-// started. It returns a header with the revision at which the watch is.
+// startAt fixes the start of a FromNow watch at header's revision, unless its start is already
+// fixed, and drops what is queued up to there. It returns header, whose revision it raises if the
+// watch is already further on.
 func (s *subscriber) startAt(header *pb.ResponseHeader) *pb.ResponseHeader {
 	s.hub.mu.Lock()
 	defer s.hub.mu.Unlock()
@@ -90,6 +91,8 @@ func (s *subscriber) startAt(header *pb.ResponseHeader) *pb.ResponseHeader {
 	return header
 }
 
+// take returns the consumer's next step. Queued changes come before a failure, so that none is
+// lost. If there is nothing to do and s has no feed, take attaches it to one.
 func (s *subscriber) take() step {
 	s.hub.mu.Lock()
 	defer s.hub.mu.Unlock()
@@ -166,8 +169,9 @@ func (s *subscriber) leave() {
 
 // The caller of each of the following holds the Hub's lock.
 
-// offer queues what s has not seen of changes, which came in one message. It takes all of
-// that, since etcd has paid for it.
+// offer queues those of changes that are after s's cursor, or detaches s if its queue is already
+// full. The changes came in one message, and are queued together even if they overfill the queue,
+// since etcd would otherwise have to read and send them again.
 func (s *subscriber) offer(changes []*change) {
 	last := changes[len(changes)-1]
 	if len(last.events) == 0 && last.revision >= s.cursor {
@@ -198,6 +202,7 @@ func (s *subscriber) wantsMark(mark *change) bool {
 	return s.Kind != Wait && mark.revision > s.cursor
 }
 
+// push queues c and advances the cursor to it. A mark replaces a mark at the end of the queue.
 func (s *subscriber) push(c *change) {
 	s.cursor = c.revision
 	if last := len(s.queue) - 1; last >= 0 && len(c.events) == 0 && len(s.queue[last].events) == 0 {
@@ -228,8 +233,9 @@ func (s *subscriber) enforceLimits() {
 	}
 }
 
-// trim drops the newest changes of a detached subscriber, until at most limit
-// bytes are left.
+// trim drops the newest changes of a detached subscriber until at most limit bytes are left, and
+// moves the cursor back so that the next feed brings them again. Marks count as 0 bytes, so it
+// takes a limit of -1 to be sure of an empty queue.
 func (s *subscriber) trim(limit int64) {
 	for len(s.queue) > 0 && s.bytes > limit {
 		last := len(s.queue) - 1

@@ -18,9 +18,10 @@ import (
 // This file is the consumer's side: all of it runs on the consumer's goroutine.
 
 const (
-	// A sample of sampledKeys shows whether a range's values are large.
+	// sampledKeys is how many keys makeRoom reads to see whether a range's values are large.
 	sampledKeys = 8
-	// largeValue makes at most 512 events to a fragment.
+	// largeValue is the mean size above which values count as large. A fragment of 2 MiB then holds
+	// at most 512 events, few enough for etcd to cut cheaply.
 	largeValue = 4 << 10
 )
 
@@ -37,11 +38,12 @@ type Kind uint8
 
 // The kinds.
 const (
-	Wait   Kind = iota // comes and goes, and needs no progress marks
-	Marked             // is a Store's Watch
-	Mirror             // asks for a mark for each consistent read
-	// Client behaves as a watch in etcd does. It may start in the future, takes PrevKV as
-	// it comes, and gets all that is queued at once.
+	Wait   Kind = iota // a short-lived wait for a change, which needs no progress marks
+	Marked             // a Store's Watch, which gets progress marks
+	Mirror             // a mirror's watch, which asks for a mark for each consistent read
+	// Client is a watch of the clientv3 API, and behaves as one does there. It may start at a
+	// future revision, a PrevKv that etcd left out is not fetched, and the consumer gets all queued
+	// revisions in one delivery.
 	Client
 )
 
@@ -51,15 +53,17 @@ type Watch struct {
 	Kind    Kind
 	After   int64 // the revision after which it starts
 	FromNow bool  // it starts at the member's revision instead
-	// Permitted says that the caller has just read the range, and so may.
+	// Permitted says that the caller has just read the range, so its permission need not be checked
+	// again when it joins an existing feed.
 	Permitted bool
 
 	// The rest may be nil.
 
 	// Created is called once etcd has accepted the watch.
 	Created func(*pb.ResponseHeader)
-	// WantsMark is asked about each progress mark, under the Hub's lock. A periodic one is
-	// etcd's own idea. If it is nil, the Kind decides.
+	// WantsMark reports whether to deliver a progress mark, and is called under the Hub's lock.
+	// periodic says that etcd sent the mark unasked. If WantsMark is nil, every kind but Wait gets
+	// the marks that advance its cursor.
 	WantsMark func(revision int64, periodic bool) bool
 	// BeforeResuming is called after the watch's stream has broken, and can end it.
 	BeforeResuming func() error
@@ -94,8 +98,9 @@ func (h *Hub) Revision(ctx context.Context, r Range) (int64, error) {
 	return header.GetRevision(), err
 }
 
-// check asks a member for its revision, and whether the user may read r. etcd checks the
-// permission for both branches of a transaction, and runs only one.
+// check asks a member for its revision, and whether the user may read r. The read of r is in the
+// failure branch of a transaction that always succeeds, so etcd checks the permission for it but
+// does not scan the range.
 func (h *Hub) check(ctx context.Context, r Range, serializable bool) (*pb.ResponseHeader, error) {
 	read := rpc.RangeOp(&pb.RangeRequest{Key: []byte(r.Key), RangeEnd: []byte(r.End), Serializable: serializable})
 	reply, err := h.kv.Txn(ctx, &pb.TxnRequest{Failure: []*pb.RequestOp{read}})
@@ -142,7 +147,7 @@ func (h *Hub) Run(ctx context.Context, w Watch, deliver Deliver) error {
 type consumer struct {
 	*subscriber
 	backoff conn.Backoff
-	failed  time.Time                // when its feed last did
+	failed  time.Time                // when its feed last failed
 	created func(*pb.ResponseHeader) // nil once it has been called
 }
 
@@ -166,7 +171,8 @@ func (c *consumer) deliver(ctx context.Context, next step, deliver Deliver) (mor
 
 // recover prepares to attach again after the feed failed, or returns why not.
 func (c *consumer) recover(ctx context.Context, failure error) error {
-	if _, limit := fault.Classify(ctx, failure).OversizedMessage(); limit >= maxCatchUpBytes { // and so ours
+	// A receive limit this high is the one that stream.open has set, and not a server's.
+	if _, limit := fault.Classify(ctx, failure).OversizedMessage(); limit >= maxCatchUpBytes {
 		return c.makeRoom(ctx, failure)
 	}
 	if !fault.IsTransient(failure) {
@@ -190,8 +196,10 @@ func (c *consumer) recover(ctx context.Context, failure error) error {
 	}
 }
 
-// makeRoom chooses the stage for a watch whose stream met too large a message.
-// It needs no lock: the hub does not touch a detached subscriber's stage.
+// makeRoom chooses the next stage for a watch whose stream met too large a message, or returns the
+// error if no stage is left. It samples the range: large values are asked for in fragments, and
+// small ones in whole messages of any size. It needs no lock, because the hub does not touch a
+// detached subscriber's stage.
 func (c *consumer) makeRoom(ctx context.Context, tooLarge error) error {
 	switch c.stage {
 	case behindInPieces:
@@ -215,7 +223,7 @@ func (c *consumer) makeRoom(ctx context.Context, tooLarge error) error {
 	return nil
 }
 
-// read outlasts any outage, as the watch does.
+// read makes a Range call. Like the watch itself, it retries through any outage until ctx ends.
 func (c *consumer) read(ctx context.Context, request *pb.RangeRequest) (reply *pb.RangeResponse, err error) {
 	err = conn.Unbounded.Do(ctx, func() error {
 		reply, err = c.hub.kv.Range(ctx, request)
@@ -224,8 +232,9 @@ func (c *consumer) read(ctx context.Context, request *pb.RangeRequest) (reply *p
 	return reply, err
 }
 
-// verify refuses a user who may not read the range, and a cluster that has not reached
-// cursor, on which etcd would wait in silence and then deliver changes from another history.
+// verify ends the watch if the user may not read the range, or if the cluster has not reached
+// cursor, as after a restore from a backup. etcd itself would accept such a watch, wait in silence,
+// and then deliver changes from a different history.
 func (c *consumer) verify(ctx context.Context, cursor int64) error {
 	var header *pb.ResponseHeader
 	err := conn.Unbounded.Do(ctx, func() (err error) {

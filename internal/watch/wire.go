@@ -16,6 +16,8 @@ import (
 
 // This file is a stream's I/O, on its two goroutines.
 
+// run opens the stream and receives until it fails. It then detaches every subscriber with the
+// error, and each consumer attaches again by itself.
 func (st *stream) run() {
 	wire, err := st.open()
 	if err == nil {
@@ -34,7 +36,8 @@ func (st *stream) run() {
 	}
 }
 
-// open keeps trying for all of the stream's watches, however many there are.
+// open opens the gRPC stream, with the receive limit of its stage. It retries until it succeeds, so
+// that during an outage there is one retry loop for the stream and not one for each watch.
 func (st *stream) open() (pb.Watch_WatchClient, error) {
 	limit := math.MaxInt32 // only the server chooses the size, so the user's limit cannot apply
 	if st.key.stage == behind {

@@ -1,9 +1,16 @@
-// Package write commits transactions, alone or several to a request, and tells the
-// truth about their outcome.
+// Package write commits transactions, alone or several to a request, and reports which of four
+// outcomes each had: it was applied, it lost a comparison, it failed and was certainly not applied,
+// or its outcome is unknown.
 //
-// A write goes down through four files. This one sends it again as outcome.go says.
-// share.go puts an attempt into a batch. receipt.go sends a batch or a lone attempt, and
-// finds out what became of one whose reply is lost; rebuild.go then works out that reply.
+// A write passes through these files:
+//
+//   - request.go and encode.go check a txn.Request and turn it into an etcd transaction.
+//   - committer.go makes attempts at the transaction for as long as outcome.go says to.
+//   - share.go puts an attempt into a batch, if the caller allows that.
+//   - receipt.go sends the batch or the lone attempt. If the reply is lost, it uses a receipt (a
+//     key from slots.go that is written along with the caller's) to learn whether the attempt was
+//     applied.
+//   - rebuild.go then reconstructs the lost reply from etcd's history.
 package write
 
 import (
@@ -20,12 +27,13 @@ import (
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
-// Committer is safe for concurrent use.
+// Committer commits the writes of one Store. It is safe for concurrent use.
 type Committer struct {
 	kv      pb.KVClient // makes one attempt
 	metrics *telemetry.Metrics
 	slots   *slotPool // nil without receipts
-	// Deletes without a receipt queue apart, so that a full database does not fail them.
+	// Writes that only delete and carry no receipt are batched in deletes, and all others in puts.
+	// A full database refuses any transaction that has a put, but must still take deletes.
 	puts, deletes *sharer
 }
 
@@ -40,7 +48,7 @@ func NewCommitter(cc grpc.ClientConnInterface, leases *leasing.Leases, receiptPr
 	return c
 }
 
-// KeepsReceipts reports whether it does.
+// KeepsReceipts reports whether the Committer was given a prefix for receipts.
 func (c *Committer) KeepsReceipts() bool { return c.slots != nil }
 
 // Close removes the Committer's receipts, if it keeps any. It leaves the
@@ -55,24 +63,33 @@ func (c *Committer) Close() {
 type Options struct {
 	// Share lets concurrent writes travel in one transaction, and share its revision.
 	Share bool
-	// Group, if not nil, keeps apart those that write keys of the same group.
+	// Group, if not nil, maps a key to the name of its group. Two writes to keys of the same group
+	// never share a transaction, and so never share a revision.
 	Group func(key string) string
-	// Bare is for the library's own keys, which get no receipt and are not counted.
+	// Bare sends the write without a receipt, and leaves it out of the counts of conflicts and
+	// unknown outcomes. It is mainly for the library's own keys.
 	Bare bool
-	// OwnsValues says that the caller will not change the values even after an error.
+	// OwnsValues says that the caller will not change the values of the puts, even after Do has
+	// returned an error. They then need not be copied when the write waits for a batch.
 	OwnsValues bool
-	// Patient is conn.Patient.
+	// Patient makes an attempt wait longer on a member that has stopped answering, where giving up
+	// would leave its outcome unknown. See conn.Patient. A write with a receipt ignores it.
 	Patient bool
 	// Veto, if not nil, can end the write between two attempts, while it is certainly not
 	// applied. Cancelling would also end an attempt in flight, and leave its outcome unknown.
 	Veto func() error
 
-	verdictOnly bool // the responses to a success are not needed
+	// verdictOnly says that, of a success, the caller needs only the revision. The responses to the
+	// operations then need not be rebuilt if the reply is lost.
+	verdictOnly bool
 }
 
-// Do commits body, and returns etcd's reply or one that is the same. It may go on reading
-// body after it has returned an error, but not the values of its puts. Unless opts.OwnsValues,
-// it may replace those, so body cannot be sent again.
+// Do commits body. It returns etcd's reply or, if that was lost, an equal one that it has rebuilt.
+//
+// The caller must not change body after an error, because a batch may still be reading it. The
+// bytes of the put values are free for reuse, though: unless opts.OwnsValues is set, a write that
+// has to queue points body at copies of them. Those copies are recycled when Do returns without an
+// error, so body must not be sent again after that.
 func (c *Committer) Do(ctx context.Context, body *pb.TxnRequest, opts Options) (*pb.TxnResponse, error) {
 	w := &write{Options: opts, body: body}
 	for key := range writtenKeys(body) {
@@ -81,16 +98,17 @@ func (c *Committer) Do(ctx context.Context, body *pb.TxnRequest, opts Options) (
 		}
 	}
 	s := state{body: body, receipt: c.slots != nil && !opts.Bare}
-	w.Patient = w.Patient && !s.receipt // a receipt tells sooner
+	w.Patient = w.Patient && !s.receipt // reading the receipt is quicker than waiting
 	reply, err := c.run(ctx, w, s)
-	if w.values != nil && err == nil { // or else a batch may still be reading them
+	if w.values != nil && err == nil { // after an error, a batch may still be reading them
 		valueBuffers.Put(w.values)
 	}
 	return reply, err
 }
 
-// DoFitting is Do for a transaction that was made without regard to receipts. It goes
-// without one if it would touch the receipts, or if it fits etcd's limits only that way.
+// DoFitting is Do for a transaction whose author left no room for a receipt. It sends body without
+// one if body deletes keys under the receipts' prefix, or if it was refused as too large, since it
+// may fit etcd's limits without the receipt.
 func (c *Committer) DoFitting(ctx context.Context, body *pb.TxnRequest, opts Options) (*pb.TxnResponse, error) {
 	if c.slots == nil {
 		return c.Do(ctx, body, opts)
@@ -118,7 +136,8 @@ type write struct {
 	bytes  int      // at least what body takes on the wire; set if it may share
 }
 
-// run does the I/O that decide asks for.
+// run makes attempts at w until decide says to stop, w is vetoed or the time is up. It then counts
+// the outcome in the metrics.
 func (c *Committer) run(ctx context.Context, w *write, s state) (reply *pb.TxnResponse, err error) {
 	attempts, again := 0, false
 	err = conn.Bounded.Repeat(ctx, func() (bool, error) {
@@ -147,7 +166,8 @@ func (c *Committer) run(ctx context.Context, w *write, s state) (reply *pb.TxnRe
 	return reply, err
 }
 
-// attempt sends the write once, with a receipt if the state says so.
+// attempt sends the write once, in a batch or alone, and with a receipt if s says so. If only the
+// receipt shows that it was applied, attempt rebuilds the reply.
 func (c *Committer) attempt(ctx context.Context, w *write, s state) (*pb.TxnResponse, error) {
 	var a answer
 	var err error

@@ -20,7 +20,8 @@ type encoding struct {
 	used  int // of parts
 }
 
-// part is all that a transaction can say about one key.
+// part holds the messages for one key: its comparison, its put or delete, and its read in the
+// failure branch.
 type part struct {
 	key []byte
 
@@ -58,6 +59,8 @@ func encode(r txn.Request) *encoding {
 	return e
 }
 
+// compare adds a comparison of key's mod revision, and returns the key's part. With
+// txn.AnyRevision, the key only has to exist.
 func (e *encoding) compare(key string, revision int64) *part {
 	if e.used == len(e.parts) {
 		p := &part{}
@@ -91,7 +94,7 @@ func (e *encoding) readOnFailure(p *part, keysOnly bool) {
 	e.Failure = append(e.Failure, &p.read)
 }
 
-// recycle may be called once nothing can read e any more.
+// recycle returns e to the pool. It may be called only once nothing can read e any more.
 func (e *encoding) recycle() {
 	held := 0
 	for _, p := range e.parts {

@@ -20,15 +20,18 @@ type state struct {
 	doubt conn.Doubt
 }
 
+// errLostAfterResend is why an outcome is unknown when a second attempt loses its comparison: the
+// write that it lost to may have been its own first attempt.
 var errLostAfterResend = errors.New("the comparison was lost, perhaps to the first attempt")
 
-// decide takes the reply to an attempt, or its error. It returns the write's next state,
-// whether to send it again, and otherwise the error with which it ends.
+// decide takes the reply to an attempt, or its error. It returns the write's next state, whether to
+// send the write again, and the error with which it ends if it is not sent again.
 //
-// An attempt that may have been applied is followed by another only if the request applies
-// at most once. From then on only success is an answer: whatever else happens may be the
-// first attempt's doing. A receipt turns such an attempt into one that was either answered
-// or refused, so with receipts any request may be sent again.
+// An attempt that may have been applied is followed by another only if two copies of the request
+// cannot both write. From then on, only a success settles the outcome, because a lost comparison or
+// an error may have been caused by the first attempt. With a receipt, send has normally found out
+// by now whether the attempt was applied, and reports it as answered or as refused. So with
+// receipts any request may be sent again.
 func decide(s state, reply *pb.TxnResponse, err error) (_ state, again bool, _ error) {
 	if err == nil {
 		if !reply.Succeeded && s.doubt.MayHaveApplied() {
@@ -40,7 +43,7 @@ func decide(s state, reply *pb.TxnResponse, err error) (_ state, again bool, _ e
 	s.doubt.Add(failure)
 	switch {
 	case failure.Refused && s.receipt && errors.Is(err, fault.ErrNoSpace) && onlyDeletes(s.body):
-		s.receipt = false // the receipt is what needs space
+		s.receipt = false // a full database takes deletes, but not the put of a receipt
 		return s, true, err
 	case failure.Transient && (failure.Refused || conn.AppliesAtMostOnce(s.body)):
 		return s, true, err

@@ -22,17 +22,21 @@ import (
 // can be worked out from that. It holds for each child of a batch too, since none of them
 // writes a key that another touches.
 
+// errNotRebuilt is for a transaction whose reply depends on a state in the middle of its revision.
+// etcd's history has only the states before and after.
 var errNotRebuilt = errors.New("it reads or deletes a key both before and after writing it")
 
+// rebuilder replays one transaction against etcd's history, with reads only.
 type rebuilder struct {
 	kv      pb.KVClient
 	ctx     context.Context
-	applied int64              // the revision
-	written []*pb.RequestOp    // so far
-	read    []*pb.RangeRequest // so far, as of applied
+	applied int64              // the revision at which the transaction was applied
+	written []*pb.RequestOp    // the writes replayed so far that changed something
+	read    []*pb.RangeRequest // the reads replayed so far that followed a write of their keys
 }
 
-// rebuild returns the reply that etcd gave to t.
+// rebuild reconstructs the lost reply to t, which a receipt shows to have been answered at the
+// revision in a.header.
 func rebuild(ctx context.Context, kv pb.KVClient, t *pb.TxnRequest, a answer) (*pb.TxnResponse, error) {
 	r := rebuilder{kv: kv, ctx: ctx, applied: a.header.Revision}
 	reply, err := r.txn(t, a.succeeded)
@@ -41,7 +45,8 @@ func rebuild(ctx context.Context, kv pb.KVClient, t *pb.TxnRequest, a answer) (*
 		reply, err = r.txn(t, true)
 	}
 	if err != nil {
-		// Of the four outcomes, this is the one that is true without a reply.
+		// The caller cannot be given a result without a reply, and must not be told that nothing
+		// was written. So the error is one that makes the outcome unknown.
 		lost := fault.Unavailable("the reply was lost").Final()
 		return nil, fmt.Errorf("%w; it was answered at revision %d, but that cannot be worked out: %w", lost, r.applied, err)
 	}
@@ -49,7 +54,9 @@ func rebuild(ctx context.Context, kv pb.KVClient, t *pb.TxnRequest, a answer) (*
 	return reply, nil
 }
 
-// stillShows reports whether a key that t puts on success is as that would have left it.
+// stillShows reports whether the first key that t puts on success was last modified at the applied
+// revision. That proves that t's comparisons held, even if the state that they saw has been
+// compacted.
 func (r *rebuilder) stillShows(t *pb.TxnRequest) bool {
 	i := slices.IndexFunc(t.Success, func(op *pb.RequestOp) bool { return op.GetRequestPut() != nil })
 	if i < 0 || slices.ContainsFunc(t.Failure, rpc.Writes) {
@@ -59,6 +66,7 @@ func (r *rebuilder) stillShows(t *pb.TxnRequest) bool {
 	return rpc.Found(now).GetModRevision() == r.applied
 }
 
+// at makes request linearizably at revision, or at the request's own revision if it has one.
 func (r *rebuilder) at(revision int64, request *pb.RangeRequest) (reply *pb.RangeResponse, err error) {
 	request = proto.CloneOf(request)
 	request.Revision, request.Serializable = cmp.Or(max(request.Revision, 0), revision), false
@@ -69,7 +77,8 @@ func (r *rebuilder) at(revision int64, request *pb.RangeRequest) (reply *pb.Rang
 	return reply, err
 }
 
-// txn reads nothing for the comparisons if they are known to have held.
+// txn rebuilds the reply to t. It evaluates the comparisons against the revision before the applied
+// one, unless held says that they are known to have held.
 func (r *rebuilder) txn(t *pb.TxnRequest, held bool) (*pb.TxnResponse, error) {
 	reply, ops := &pb.TxnResponse{Header: &pb.ResponseHeader{}, Succeeded: true}, t.Success
 	for i := 0; i < len(t.Compare) && !held && reply.Succeeded; i++ {
@@ -91,6 +100,8 @@ func (r *rebuilder) txn(t *pb.TxnRequest, held bool) (*pb.TxnResponse, error) {
 	return reply, nil
 }
 
+// op rebuilds the response to one operation. A read sees the applied revision if the transaction
+// has already written one of its keys, and otherwise the revision before.
 func (r *rebuilder) op(op *pb.RequestOp) (*pb.ResponseOp, error) {
 	if nested := op.GetRequestTxn(); nested != nil {
 		reply, err := r.txn(nested, false)
@@ -130,7 +141,8 @@ func (r *rebuilder) op(op *pb.RequestOp) (*pb.ResponseOp, error) {
 	return &pb.ResponseOp{Response: &pb.ResponseOp_ResponseDeleteRange{ResponseDeleteRange: deleted}}, nil
 }
 
-// header is that of an operation, which has the new revision once something has changed.
+// header returns the header for the response to an operation. As in etcd, it has the new revision
+// only once the transaction has changed something.
 func (r *rebuilder) header() *pb.ResponseHeader {
 	if len(r.written) == 0 {
 		return &pb.ResponseHeader{Revision: r.applied - 1}

@@ -13,16 +13,18 @@ import (
 	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
-// A receipt is a slot key that an attempt compares and rewrites along with the
-// caller's keys. A slot serves one attempt at a time, so afterwards it either
-// has a new revision, which is the write's, or can be deleted, which stops the
-// attempt from ever being applied.
+// A receipt tells whether an attempt was applied when its reply is lost. The attempt borrows a
+// slot, which is a key of this Store's whose mod revision is known. It compares that revision, and
+// rewrites the slot along with the caller's keys. A slot serves one attempt at a time, so
+// afterwards there are two cases. If the slot has a new revision, the attempt was applied at that
+// revision. If not, deleting the slot makes the attempt's comparison fail should it still arrive.
+// That delete is called a fence.
 //
-// Writing a fresh key with each attempt would be simpler, but its absence
-// proves nothing while the attempt may still be on its way, and fencing it off
-// would take a put, which a full database refuses.
+// Writing a fresh key with each attempt would be simpler, but its absence proves nothing while the
+// attempt may still be on its way, and fencing it off would take a put, which a full database
+// refuses.
 
-// receiptValue is the format's version.
+// receiptValue is the value of every slot and anchor. It is the version of their format.
 const receiptValue = "1"
 
 // errSlotGone means that a slot has vanished, with its lease or by another's hand.
@@ -31,20 +33,23 @@ var errSlotGone = fault.Unavailable("the receipt slot is gone")
 // answer is what came of an attempt that was applied, or that lost a comparison.
 type answer struct {
 	reply *pb.TxnResponse
-	// If the reply was lost, a receipt has shown the revision at which it was applied. With
-	// succeeded, it has also shown that the comparisons held.
+	// If the reply was lost, reply is nil and header has the revision that the receipt shows.
+	// succeeded then says that the comparisons are known to have held. That is not known for a
+	// nested transaction, since the receipt belongs to the outer one.
 	header    *pb.ResponseHeader
 	succeeded bool
 }
 
-// send makes one attempt at t. With a receipt, its error says that t was refused unless
-// the receipt could not be read.
+// send makes one attempt at t. With a receipt, it resolves a lost reply itself: it returns an
+// answer if t was applied, and an error marked as refused if it was not. The outcome stays open
+// only if the receipt cannot be read.
 func (c *Committer) send(ctx context.Context, t *pb.TxnRequest, receipt bool, opts ...grpc.CallOption) (answer, error) {
 	if !receipt {
 		reply, err := c.sendOnce(ctx, t, opts)
 		return answer{reply: reply}, err
 	}
-	// A receipt is written only on success, so a failure branch that writes must go inside.
+	// A receipt is written only in the success branch. If t's failure branch writes too, t is
+	// nested in a transaction without comparisons, so that the receipt covers both branches.
 	if slices.ContainsFunc(t.Failure, rpc.Writes) {
 		a, err := c.send(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{rpc.TxnOp(t)}}, true, opts...)
 		return a.part(0), err
@@ -62,6 +67,8 @@ func (c *Committer) send(ctx context.Context, t *pb.TxnRequest, receipt bool, op
 	if err != nil {
 		return c.afterFailure(ctx, s, fault.Classify(ctx, err))
 	}
+	// The last response is the receipt's. In the failure branch it is a read of the slot, which
+	// shows whether the comparison that failed was the slot's and not the caller's.
 	last := len(reply.Responses) - 1
 	if reply.Succeeded {
 		s.revision = reply.Header.GetRevision()
@@ -85,12 +92,15 @@ func (a answer) part(i int) answer {
 }
 
 const (
-	// minServerReceiveLimit is the least that etcd's gRPC server accepts.
+	// minServerReceiveLimit is a lower bound on the gRPC receive limit of any etcd, which is
+	// --max-request-bytes plus this much.
 	minServerReceiveLimit = 512 << 10
-	// The reply to a write that succeeded has a header, and a revision for each key.
+	// These bound the size of the reply to a successful write that reads nothing. It has a header,
+	// and a revision for each key.
 	maxHeaderBytes, maxBytesPerWrite = 64, 18
 )
 
+// sendOnce sends t as it is, checks that the reply is complete, and classifies any error.
 func (c *Committer) sendOnce(ctx context.Context, t *pb.TxnRequest, opts []grpc.CallOption) (*pb.TxnResponse, error) {
 	reply, err := c.kv.Txn(ctx, t, opts...)
 	if err == nil {
@@ -100,8 +110,10 @@ func (c *Committer) sendOnce(ctx context.Context, t *pb.TxnRequest, opts []grpc.
 		return reply, nil
 	}
 	failure := fault.Classify(ctx, err)
-	// gRPC has the same words for too large a request and too large a reply. Either way
-	// nothing was written, if only a failure branch that just reads can have a large reply.
+	// gRPC reports an oversized request and an oversized reply in the same words, and only the
+	// first means that nothing was written. But if the success branch returns no data and the
+	// failure branch does not write, a message this large was either the request or the reply of
+	// the failure branch. In both cases nothing was written.
 	plain := !slices.ContainsFunc(t.Failure, rpc.Writes) && rpc.EachOp(&pb.TxnRequest{Success: t.Success}, func(op *pb.RequestOp) bool {
 		return op.GetRequestRange() == nil && !op.GetRequestPut().GetPrevKv() && !op.GetRequestDeleteRange().GetPrevKv()
 	})
@@ -111,7 +123,8 @@ func (c *Committer) sendOnce(ctx context.Context, t *pb.TxnRequest, opts []grpc.
 	return nil, failure
 }
 
-// afterFailure takes back the slot of an attempt that has failed, and says what became of that.
+// afterFailure returns s to the pool after its attempt has failed. Unless the attempt was certainly
+// refused, it first finds out from s whether the attempt was applied.
 func (c *Committer) afterFailure(ctx context.Context, s *slot, failure *fault.Error) (answer, error) {
 	if failure.Refused {
 		c.slots.idle <- s
@@ -127,9 +140,9 @@ func (c *Committer) afterFailure(ctx context.Context, s *slot, failure *fault.Er
 	}
 }
 
-// settle finds out what became of the attempt that used s, and takes s back. It returns a
-// header with the revision at which that was applied, or nil if it was not and now never
-// will be. After an error, that is still open.
+// settle finds out whether the attempt that used s was applied, by trying to fence it, and takes s
+// back. It returns a header with the attempt's revision, or nil if the attempt was not applied and
+// now never will be. After an error, the attempt's outcome is unknown.
 func (p *slotPool) settle(ctx context.Context, s *slot) (*pb.ResponseHeader, error) {
 	key := []byte(s.key)
 	fence := &pb.TxnRequest{
@@ -155,7 +168,8 @@ func (p *slotPool) settle(ctx context.Context, s *slot) (*pb.ResponseHeader, err
 			p.idle <- s
 			return reply.Header, nil
 		}
-		// While the anchor stands, only a fence of ours deletes a slot.
+		// The slot is gone. If the anchor is still there, the lease has not expired, so the slot
+		// was deleted by an earlier try at this fence whose reply was lost.
 		fenced = earlierFence.MayHaveApplied() && anchor != nil
 	}
 	if !fenced {

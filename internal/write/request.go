@@ -25,8 +25,8 @@ func (c *Committer) Commit(ctx context.Context, r txn.Request, opts Options) (tx
 	return result, err
 }
 
-// CommitWith is Commit with further comparisons, and further operations for its success.
-// If one of those is a delete, it returns the responses to them.
+// CommitWith is Commit with extra comparisons, and extra operations for the success branch. It
+// returns the responses to ops only if one of them is a delete and the transaction succeeded.
 func (c *Committer) CommitWith(ctx context.Context, r txn.Request, compares []*pb.Compare, ops []*pb.RequestOp, opts Options) (txn.Result, []*pb.ResponseOp, error) {
 	if err := check(r); err != nil {
 		return txn.Result{}, nil, err
@@ -36,7 +36,7 @@ func (c *Committer) CommitWith(ctx context.Context, r txn.Request, compares []*p
 	e.Compare, e.Success = append(e.Compare, compares...), append(e.Success, ops...)
 	reply, err := c.Do(ctx, &e.TxnRequest, opts)
 	if err != nil {
-		if errors.Is(err, errLostAfterResend) { // a guard that has failed says more
+		if errors.Is(err, errLostAfterResend) { // also name the guard that failed, if one did
 			if _, failed := decode(r, reply); failed != nil {
 				err = fmt.Errorf("%w; %w", err, failed)
 			}
@@ -77,6 +77,7 @@ func (c *Committer) DeletePrefix(ctx context.Context, prefix string, unchangedSi
 	return result, deleted, err
 }
 
+// check refuses a malformed request with ErrInvalid, before anything is sent.
 func check(r txn.Request) error {
 	written := make(map[string]bool)
 	for _, w := range r.Writes {

@@ -20,24 +20,23 @@ import (
 )
 
 const (
-	// maxSharedBytes is below minServerReceiveLimit, so that a batch that is too
-	// large is refused in words that leave no doubt.
+	// maxSharedBytes bounds a batch. It is below minServerReceiveLimit, so a batch that is too
+	// large gets etcd's own error, which is a certain refusal, and not gRPC's ambiguous one.
 	maxSharedBytes = 448 << 10
 	// sharedWriteCost is about what etcd spends on one write of a batch.
 	sharedWriteCost = 40 * time.Microsecond
 )
 
-// sharer sends queued transactions as the children of one. Each child keeps
-// its own comparisons, so each caller gets its own verdict. One flat
-// transaction would be cheaper to encode, but a single lost comparison would
-// fail everyone in it.
+// sharer sends queued transactions nested in one parent transaction, and calls them its children.
+// Each child keeps its own comparisons, so each caller gets its own verdict. One flat transaction
+// would be cheaper to encode, but a single lost comparison would fail everyone in it.
 //
-// With receipts, the batch has one for all its children.
+// With receipts, the batch has one receipt for all its children.
 type sharer struct {
 	*Committer
 	receipts   bool
 	queue      batch.Queues[*write, answer]
-	ops, bytes batch.Limit
+	ops, bytes batch.Limit // etcd's limits on a transaction, as its refusals have shown them
 	recent     recentGroups
 }
 
@@ -50,7 +49,9 @@ func newSharer(c *Committer, receipts bool) *sharer {
 
 // commit makes one attempt at w, in a batch or alone.
 func (s *sharer) commit(ctx context.Context, w *write) (answer, error) {
-	// Sharing saves next to nothing on a large write, and would delay the small ones.
+	// A write goes alone if its keys cannot be checked against the others', or if it would fill
+	// much of a batch. Sharing saves next to nothing on a large write, and would delay the small
+	// ones.
 	if !w.measure() || w.bytes >= min(conn.LargeBytes, s.bytes.Get(maxSharedBytes)/2) || s.sizeOf(nil).plus(w).ops() >= s.ops.Get(batch.DefaultOps) {
 		return s.sendAlone(ctx, w)
 	}
@@ -64,7 +65,8 @@ func (s *sharer) sendAlone(ctx context.Context, w *write) (answer, error) {
 	return s.send(ctx, w.body, s.receipts, w.callOptions()...)
 }
 
-// measure sets w's size, and reports whether w touches only single keys, as they are now.
+// measure sets w.bytes, and reports whether w is simple enough for a batch: it has no key ranges,
+// no nested transactions and no reads of a past revision.
 func (w *write) measure() (plain bool) {
 	const overhead = 32 // the tags, lengths and numbers around a key
 	w.bytes, plain = 0, true
@@ -80,7 +82,8 @@ func (w *write) measure() (plain bool) {
 
 var valueBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
-// ownValues copies the values, which a caller that cancels takes back while the batch goes on.
+// ownValues points w's puts at copies of their values. A caller whose context ends may reuse its
+// buffers at once, while the batch that has its write is still being sent.
 func (w *write) ownValues() {
 	if w.OwnsValues {
 		return
@@ -97,7 +100,8 @@ func (w *write) ownValues() {
 	})
 }
 
-// eachKey shows visit each key that w touches, and whether it writes that, until it returns false.
+// eachKey calls visit with each key that w compares, reads or writes. It stops and returns false if
+// visit returns false.
 func (w *write) eachKey(visit func(key []byte, writes bool) bool) bool {
 	return !slices.ContainsFunc(w.body.Compare, func(c *pb.Compare) bool { return !visit(c.Key, false) }) &&
 		rpc.EachOp(w.body, func(op *pb.RequestOp) bool {
@@ -108,6 +112,7 @@ func (w *write) eachKey(visit func(key []byte, writes bool) bool) bool {
 		})
 }
 
+// touches names the keys and leases that w uses, for batch.Queues.Touches.
 func (w *write) touches() (names []string) {
 	w.eachKey(func(key []byte, _ bool) bool {
 		names = append(names, string(key))
@@ -122,6 +127,7 @@ func (w *write) touches() (names []string) {
 	return names
 }
 
+// plan returns the function that fills one batch, for batch.Queues.Plan.
 func (s *sharer) plan() func(*write) batch.Placement {
 	maxOps, maxBytes := s.ops.Get(batch.DefaultOps), s.bytes.Get(maxSharedBytes)
 	total := s.sizeOf(nil)
@@ -141,11 +147,14 @@ func (s *sharer) plan() func(*write) batch.Placement {
 	}
 }
 
+// sendBatch sends children in one transaction, and splits its answer among them. If etcd refuses
+// the whole, each caller is told to send its own write, which shows who was at fault.
 func (s *sharer) sendBatch(ctx context.Context, children []*write) ([]answer, error) {
 	s.metrics.Batch(ctx, "write", len(children))
 	parent := &pb.TxnRequest{Success: make([]*pb.RequestOp, len(children))}
 	// A reply that was too large for the client would cost everyone their verdict.
 	opts := []grpc.CallOption{grpc.MaxCallRecvMsgSize(math.MaxInt32)}
+	// The batch is patient if any of its children is.
 	for i, w := range children {
 		if parent.Success[i] = rpc.TxnOp(w.body); len(opts) == 1 {
 			opts = append(opts, w.callOptions()...)
@@ -171,7 +180,8 @@ func (s *sharer) sendBatch(ctx context.Context, children []*write) ([]answer, er
 	return answers, nil
 }
 
-// recentGroups notices when the writes are all of one group.
+// recentGroups notices when the writes are all of one group. Such writes cannot share a
+// transaction, so queueing them would only delay them.
 type recentGroups struct {
 	mu     sync.Mutex
 	last   string
@@ -197,6 +207,7 @@ func (r *recentGroups) allSame(groups []string) bool {
 // batchSize is what a batch counts against etcd's limits.
 type batchSize struct{ children, widest, bytes int }
 
+// sizeOf returns the size of a batch of children. A receipt counts as one more child.
 func (s *sharer) sizeOf(children []*write) (size batchSize) {
 	if s.receipts {
 		size.children = 1
@@ -211,11 +222,13 @@ func (b batchSize) plus(w *write) batchSize {
 	return batchSize{b.children + 1, max(b.widest, len(w.body.Compare), len(w.body.Success), len(w.body.Failure)), b.bytes + w.bytes}
 }
 
+// ops returns what the batch counts against --max-txn-ops. etcd allows a nested transaction only as
+// many operations as its parent has left over, so the longest list in any child is added.
 func (b batchSize) ops() int { return b.children + b.widest }
 
-// claims holds the keys that a batch touches, and whether it writes each. Every comparison
-// sees the state before the whole batch, so no child may write a key that another touches.
-// They are held by their hashes, since a collision only keeps two writes apart.
+// claims holds the keys that a batch touches, and whether it writes each. Every comparison sees the
+// state before the whole batch, so no child may write a key that another touches. Keys are held by
+// their hashes, since a collision does no more than keep two writes apart.
 type claims map[uint64]bool
 
 var claimSeed = maphash.MakeSeed()

@@ -18,28 +18,32 @@ import (
 )
 
 const (
+	// maxSlots bounds the attempts with a receipt that can be in flight at once.
 	maxSlots         = 1024
 	slotLeaseTTL     = time.Minute
 	slotLeaseRenewal = 10 * time.Second
 	slotCleanup      = 2 * time.Second // bounds close
-	slotWait         = time.Second     // for another caller; then the write's own policy decides
+	// slotWait bounds the wait for a slot, or for another caller's grant of the lease. The attempt
+	// then fails as unsent, and the write's retry policy decides whether to go on.
+	slotWait = time.Second
 )
 
-// slot is one receipt key. It belongs to one attempt from take until its verdict
-// is known, and revision is then its mod revision unless that attempt is applied.
+// slot is one receipt key. It belongs to one attempt from take until that attempt's outcome is
+// known. revision is the key's mod revision from before the attempt.
 type slot struct {
 	lease    *slotLease
 	key      string
 	revision int64
 }
 
-// slotLease is the etcd lease that slots sit on. Its anchor key is never
-// rewritten, and shows that the lease was alive at a given revision.
+// slotLease is the etcd lease to which slots are attached, so that they vanish if the process dies.
+// Its anchor is a key on the same lease that no attempt or fence touches. So the anchor tells a
+// slot that was fenced from one that expired. It is also the prefix of the slots' keys.
 type slotLease struct {
 	id       clientv3.LeaseID
 	anchor   string
-	scope    context.Context // has the metadata of the write that needed it, for the calls that no write makes
-	lastSlot atomic.Int64    // numbers are never reused
+	scope    context.Context // carries the first write's gRPC metadata, for background calls
+	lastSlot atomic.Int64    // the number in the newest slot's key; never reused
 }
 
 // slotPool makes slots as they are needed, and keeps them for reuse.
@@ -54,7 +58,7 @@ type slotPool struct {
 
 	lease     atomic.Pointer[slotLease] // nil until needed, and after a loss
 	granting  chan struct{}             // held while a lease is set up
-	existing  chan struct{}
+	existing  chan struct{}             // a semaphore with one token for each slot
 	idle      chan *slot
 	abandoned chan *slot // of attempts that were never settled; to be deleted
 
@@ -95,7 +99,7 @@ func (p *slotPool) take(ctx context.Context) (*slot, error) {
 		if s.lease == p.lease.Load() {
 			return s, nil
 		}
-		p.free() // it goes with its lease
+		p.free() // s is on a lease that was given up, and expires with it
 	}
 	return nil, fault.Closed()
 }
@@ -103,14 +107,14 @@ func (p *slotPool) take(ctx context.Context) (*slot, error) {
 // free makes room for another slot.
 func (p *slotPool) free() { <-p.existing }
 
-// lose gives up a slot that has vanished, and its lease with it.
+// lose gives up s and stops using its lease, which may have expired. The next slot gets a new one.
 func (p *slotPool) lose(s *slot) {
 	p.lease.CompareAndSwap(s.lease, nil)
 	p.free()
 }
 
-// makeSlot uses the caller's token in existing. The put is never resent: a late
-// copy would move the slot's revision, and so forge a receipt.
+// makeSlot creates a slot's key. The caller has already put a token for it in existing. The put is
+// never resent: a late copy would change the slot's revision, which would look like a receipt.
 func (p *slotPool) makeSlot(ctx context.Context) (*slot, error) {
 	l, err := p.currentLease(ctx)
 	if err != nil {
@@ -142,7 +146,8 @@ func (p *slotPool) put(ctx context.Context, key string, l *slotLease) (*pb.PutRe
 	return p.kv.Put(ctx, &pb.PutRequest{Key: []byte(key), Value: []byte(receiptValue), Lease: int64(l.id)})
 }
 
-// currentLease grants one, with its anchor, if there is none.
+// currentLease returns the lease for new slots. If there is none, it grants one and puts its
+// anchor.
 func (p *slotPool) currentLease(ctx context.Context) (*slotLease, error) {
 	select {
 	case p.granting <- struct{}{}:

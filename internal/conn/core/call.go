@@ -11,12 +11,15 @@ const (
 	Patience = 30 * time.Second
 	// patientWriteLasts is more than the 7 s for which etcd works on a write.
 	patientWriteLasts = 10 * time.Second
-	// resendTakes is the time that a patient write keeps in hand, if it can be sent again.
+	// resendTakes is how long before its deadline a patient write stops waiting, if it can be sent
+	// again, so that there is time for the second attempt.
 	resendTakes = time.Second
-	// electionGrace lets a new leader commit what it inherited.
+	// electionGrace is the time that a new leader gets to commit the proposals that it inherited,
+	// before a write from before the election counts as lost.
 	electionGrace = 200 * time.Millisecond
-	// uploadPerRoundTrip is half of HTTP/2's smallest window. It tells how long
-	// large requests may still be on their way, which extends that grace.
+	// uploadPerRoundTrip is a low estimate of the bytes that are sent in one round trip: half of
+	// HTTP/2's smallest window. It tells how long large requests may still be on their way, which
+	// extends electionGrace.
 	uploadPerRoundTrip = 32 << 10
 )
 
@@ -29,7 +32,7 @@ const (
 	SmallRead             // next to nothing
 	LargeRead             // the work and the bytes so far
 	Stream                // it must be resumed
-	Local                 // it takes no quorum, and the caller may be unable to resume it
+	Local                 // it needs no quorum, and the caller may be unable to resume it
 )
 
 // Call is an attempt that is in flight.
@@ -41,8 +44,8 @@ type Call struct {
 	Began, Deadline time.Time // Deadline is zero if there is none
 }
 
-// ReasonToAbandon says why call, which is on conn, should end now. It is empty
-// if the call should go on. It goes by the last Step.
+// ReasonToAbandon says why call, which is on conn, should end now. It is empty if the call should
+// go on. It uses the time and the ranks of the last Step.
 func (c *Core) ReasonToAbandon(conn *Conn, call Call) string {
 	now := c.stepped
 	switch {
@@ -71,11 +74,13 @@ func (c *Core) worthWaitingFor(call Call, now time.Time) bool {
 	return now.Sub(call.Began) < patientWriteLasts/2 && timeLeft && !call.Began.Before(c.election.noticed)
 }
 
-// shouldMove reports whether call would fare better on another connection.
+// shouldMove reports whether call would fare better on another connection. That requires a member
+// of better rank than conn. The more it costs to abandon the call, the longer conn must have been
+// silent.
 func (c *Core) shouldMove(conn *Conn, call Call, now time.Time) bool {
 	silence := conn.silence(now)
 	if conn.failure != nil && conn.missed > 0 && call.Kind != Write {
-		silence = silent // its own word needs only one witness
+		silence = silent // it has failed, and another connection has since passed a probe
 	}
 	if silence <= c.best {
 		return false
@@ -84,7 +89,8 @@ func (c *Core) shouldMove(conn *Conn, call Call, now time.Time) bool {
 	case SmallRead:
 		return true
 	case LargeRead:
-		// It may be what slows the member, and would slow the next one too.
+		// The read itself may be what slows the member, and would slow the next one too. So it
+		// leaves a slow member only once half of its time is gone.
 		halfGone := !call.Deadline.IsZero() && now.Sub(call.Began) > call.Deadline.Sub(now)
 		return silence == silent || halfGone
 	case Local:

@@ -10,7 +10,7 @@ type Use uint8
 
 // The uses.
 const (
-	Main     Use = iota // small calls, and the probes that speak for the member
+	Main     Use = iota // small calls, and the probes by which the member is ranked
 	Overflow            // small calls beyond the stream limit of Main
 	Bulk                // calls with a large request or reply
 	Scans               // streams that end by themselves: lists and snapshots
@@ -27,8 +27,8 @@ const roundInterval = Tick * 4 / 5
 const (
 	slowAfterRounds   = 3
 	silentAfterRounds = 18
-	// While the member shows life on another connection, this one may only be
-	// waiting for its share of a thin link.
+	// excusedRounds replaces silentAfterRounds while the member shows life on another connection,
+	// since this one may only be waiting for its share of a thin link.
 	excusedRounds = 65
 	// excuseLasts is how long a sign of life excuses the other connections.
 	excuseLasts = time.Second
@@ -41,10 +41,10 @@ type Conn struct {
 	member  *Member
 	use     Use
 	retired bool // it takes no new calls, and closes after its last one
-	spent   bool // it is lost, or leads nowhere that is of use
+	spent   bool // it is lost or has failed for good, and must be replaced
 	added   time.Time
 
-	proven  bool   // a probe has told the next two
+	proven  bool   // a probe has been answered, and has set cluster and proxy
 	cluster uint64 // 0 if the member would not say
 	proxy   bool
 
@@ -59,15 +59,16 @@ type Conn struct {
 	alive           time.Time // its last sign of life
 
 	probing    bool
-	probeSent  time.Time // of the last probe, open or not
-	callsThen  int       // Core.calls at that time
-	provedAt   time.Time // when the last probe that passed was sent
-	latencies  []time.Duration
-	failure    error // of the last probe or call, until a probe passes
-	leaderless bool  // failure is a member's word that it has no leader, or is a learner
+	probeSent  time.Time       // of the last probe, open or not
+	callsThen  int             // Core.calls when that probe was sent
+	provedAt   time.Time       // when the last probe that passed was sent
+	latencies  []time.Duration // of the last two probes that passed
+	failure    error           // of the last probe or call, until a probe passes
+	leaderless bool            // failure is a member's word that it has no leader, or is a learner
 	learner    bool
 
-	// These three mean something only while it owes an answer.
+	// These three mean something only while it owes an answer. quietSince is when that began, or
+	// its last sign of life if that is later.
 	quietSince time.Time
 	missed     int       // rounds since quietSince
 	lastRound  time.Time // when the probe of the last such round was sent
@@ -94,7 +95,8 @@ type Activity struct {
 	Streaming bool // more arrived at once than an acknowledgement takes
 }
 
-// Observe takes note of what happened on conn. Awaits follows, for each of its calls.
+// Observe takes note of what happened on conn. The caller then calls Awaits for each request that
+// is open on it.
 func (c *Core) Observe(conn *Conn, a Activity, now time.Time) {
 	if a.Calls > 0 {
 		c.calls, c.wanted = c.calls+a.Calls, now
@@ -127,8 +129,8 @@ func (c *Conn) observe(a Activity, now time.Time) {
 	if a.Received || a.Answered {
 		c.received = now
 	}
-	// A member that is stalled or cut off still acknowledges bytes, and still
-	// reports a watch's progress. So a few bytes count only towards a transfer.
+	// A member that is stalled or cut off still acknowledges bytes, and still reports a watch's
+	// progress. So a few bytes are a sign of life only where a large transfer may be under way.
 	transferring := a.Uploading > 0 || c.use == Bulk || c.use == Scans
 	acknowledged := a.Received && transferring && c.failure == nil
 	if a.Answered || a.Streaming || acknowledged {
@@ -191,7 +193,8 @@ func (c *Core) ProbeEnded(conn *Conn, p Probe, now time.Time) {
 	}
 }
 
-// countRound notes that another connection passed a probe, which left at sent.
+// countRound notes that another connection passed a probe, which left at sent. That counts as a
+// round missed by c if c's own answer was already due when the probe left.
 func (c *Conn) countRound(sent time.Time) {
 	if c.owesAnswer() && sent.Sub(c.quietSince) > c.latency() && sent.Sub(c.lastRound) >= roundInterval {
 		c.missed++
@@ -202,16 +205,19 @@ func (c *Conn) countRound(sent time.Time) {
 	}
 }
 
+// owesAnswer reports whether c has a probe open, or has failed and not passed one since.
 func (c *Conn) owesAnswer() bool { return c.probing || c.failure != nil }
 
 // overdue reports whether the answer to a probe should have come by now.
 func (c *Conn) overdue(now time.Time) bool { return c.owesAnswer() && c.late(c.quietSince, now) }
 
+// late reports whether a request that left at sent should have been answered by now.
 func (c *Conn) late(sent, now time.Time) bool {
 	return now.Sub(sent) >= max(roundInterval, 2*c.latency())
 }
 
-// latency is the lesser of the last two, so that one slow probe changes nothing.
+// latency returns the lesser of the last two probes' latencies, so that one slow probe changes
+// nothing.
 func (c *Conn) latency() time.Duration {
 	if len(c.latencies) == 0 {
 		return 0
@@ -219,7 +225,9 @@ func (c *Conn) latency() time.Duration {
 	return slices.Min(c.latencies)
 }
 
-// silence returns well, slow or silent.
+// silence returns well, slow or silent, by the rounds that c has missed. If another connection to
+// the member has just shown life, c is excused: it takes excusedRounds to become silent, and unless
+// it is Main it does not become slow.
 func (c *Conn) silence(now time.Time) rank {
 	excused := !c.retired && slices.ContainsFunc(c.member.conns, func(other *Conn) bool {
 		return other != c && other.use != Spare && other.missed < slowAfterRounds && now.Sub(other.alive) < excuseLasts

@@ -1,13 +1,23 @@
-// Package core decides where calls go and when to give up on one. It does no
-// I/O and reads no clock: observations go in, and a Plan comes out of Step.
-// A Core is not safe for concurrent use.
+// Package core decides where calls go and when to give up on one. It does no I/O and reads no
+// clock: observations go in, and a Plan comes out of Step. A Core is not safe for concurrent use.
 //
-// It acts only on positive evidence. A timeout for each attempt would be
-// simpler, but it cannot tell a dead member from a thin link, a stall of the
-// whole network or a pause of this process. It would then restart reads that
-// were about to finish, and turn writes that were about to succeed into unknown
-// outcomes. So silence is not measured in seconds, but in the probes that others
-// have passed meanwhile.
+// It acts only on positive evidence. A timeout for each attempt would be simpler, but it cannot
+// tell a dead member from a thin link, a stall of the whole network or a pause of this process. It
+// would then restart reads that were about to finish, and turn writes that were about to succeed
+// into unknown outcomes. So silence is not measured in seconds, but in rounds: the probes that
+// other connections have passed meanwhile. A probe is a linearizable read, which only a member with
+// a quorum can answer.
+//
+// A failover from a member that has frozen goes like this:
+//
+//   - A call's answer is overdue, so its connection is probed (probe.go).
+//   - That probe is overdue too, so the other members are probed at every Tick.
+//   - Each probe that they pass is a round that the frozen connection has missed. After
+//     slowAfterRounds it is slow, and after silentAfterRounds it is silent (conn.go).
+//   - A member is ranked by its Main connection (member.go), and new calls go only to the members
+//     of the best rank (route.go). The others are said to be set aside.
+//   - Calls in flight are abandoned according to what that costs: small reads once the connection
+//     is slow, and most others only once it is silent (call.go).
 package core
 
 import (
@@ -30,12 +40,12 @@ type Core struct {
 	members  []*Member
 	identity identity
 	election election
-	best     rank // of any member, as of the last Step
+	best     rank // the best rank of any member, as of the last Step
 
-	calls            int       // that have begun
-	wanted           time.Time // when the last one did, or tried to
-	doubted          time.Time // a member is probed unless it has been since
-	avoidLeaderUntil time.Time
+	calls            int       // how many calls have begun, in all
+	wanted           time.Time // when a call last began, or found no member
+	doubted          time.Time // when Doubt was last called; earlier probes are out of date
+	avoidLeaderUntil time.Time // until then, the leader is not preferred; see avoidLeaderFor
 	stepped          time.Time // the last Step
 	awake            time.Time // since when this process has run without a pause
 	logs             []Log     // for the next Plan
@@ -60,8 +70,8 @@ type Log struct {
 	Attrs   []slog.Attr
 }
 
-// AddMember adds an address that may lead to a member. configured is false for
-// one that the cluster told of. Its first connection must be a Main one.
+// AddMember adds an address that may lead to a member. configured is false for one that came from
+// the cluster's member list. Its first connection must be a Main one.
 func (c *Core) AddMember(name string, configured bool) *Member {
 	m := &Member{name: name, configured: configured, rank: unknown}
 	c.members = append(c.members, m)

@@ -52,6 +52,8 @@ func (c *Core) noteRestore(now time.Time, plan *Plan) {
 	}
 }
 
+// startHistory tells package conn to begin a new Epoch. The old revisions then no longer count, so
+// no member is behind.
 func (c *Core) startHistory(why string, plan *Plan) {
 	plan.NewHistory = why
 	for _, m := range c.members {

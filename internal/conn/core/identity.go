@@ -23,6 +23,7 @@ var ErrOtherCluster = errors.New("it leads to another cluster")
 
 // identity says which cluster gets the calls.
 type identity struct {
+	// chosen says that a vote has had a majority, if only for the id 0.
 	chosen bool
 	// id is 0 while most members refuse to tell theirs, as they do before a sign-in.
 	id       uint64
@@ -52,6 +53,7 @@ func (c *Core) Admits(conn *Conn) bool {
 	return conn.proven && !conn.spent && (conn.cluster == known || conn.cluster == 0 || known == 0)
 }
 
+// belongs reports whether m has shown that it is of the chosen cluster, and may carry calls.
 func (c *Core) belongs(m *Member) bool {
 	return c.identity.chosen && m.clusterID == c.identity.id && c.Admits(m.main())
 }
@@ -76,8 +78,10 @@ func (c *Core) SignedIn(now time.Time) {
 // Redirected takes note that the user has replaced all endpoints.
 func (c *Core) Redirected(now time.Time) { c.identity.redirected = now }
 
-// identify takes note of what a member said of itself on conn. It reports false if
-// that is of another cluster than conn's address is taken to be.
+// identify records the cluster, the member ID and the leader that a probe on conn has reported. It
+// reports false if conn is a stray: its address is known to lead to the chosen cluster, but conn
+// has reached another. Such a connection is failed and replaced. Only after strangerDials stray
+// Main connections in a row is the address itself taken to have moved.
 func (c *Core) identify(conn *Conn, p Probe, now time.Time) bool {
 	m := conn.member
 	conn.proxy = p.Proxy
@@ -109,10 +113,10 @@ func (c *Core) identify(conn *Conn, p Probe, now time.Time) bool {
 	return true
 }
 
-// vote keeps calls from being split between clusters. A cluster is chosen by
-// most of the configured endpoints that answer now or may be about to. So the
-// quickest does not decide alone, and the dead do not lock out a cluster that
-// was restored. Without a majority, the last choice stands.
+// vote chooses the cluster that gets the calls, so that they are never split between two. A cluster
+// needs a majority of the configured endpoints that answer now or may be about to. So the quickest
+// endpoint does not decide alone, and dead ones do not lock out a cluster that was restored.
+// Without a majority, the last choice stands.
 func (c *Core) vote(now time.Time, plan *Plan) {
 	votes, voters := map[uint64]int{}, 0
 	successors := map[uint64]bool{} // clusters at an address of the chosen one
@@ -145,8 +149,8 @@ func (c *Core) vote(now time.Time, plan *Plan) {
 	}
 }
 
-// hasVote reports whether m answers, if only to say that it has no leader, or
-// has not had long to.
+// hasVote reports whether m counts in the vote. A configured member that is not a learner does if
+// it answers, if only to say that it has no leader, or if it has not yet been silent for long.
 func (m *Member) hasVote(now time.Time) bool {
 	switch main := m.main(); {
 	case !m.configured, main.learner, main.failure != nil && !main.leaderless:

@@ -13,22 +13,24 @@ const (
 	// redialAfter is how long Main may prove nothing before a Spare is dialled
 	// beside it, and how long after that the next one is.
 	redialAfter = 5 * time.Second
-	// spareLasts bounds the number of Spares that are being dialled.
-	spareLasts   = 4 * redialAfter
+	// spareLasts is how long a Spare is kept, which bounds the number that are open at once.
+	spareLasts = 4 * redialAfter
+	// resolveEvery is how often the name of a member that is set aside is looked up again.
 	resolveEvery = 2 * time.Second
 	// closeIdleAfter applies to all connections but Main.
 	closeIdleAfter = 5 * time.Minute
 )
 
-// rank orders members from best to worst. Only the first three get calls.
+// rank orders members from best to worst. New calls go to the members of the best rank that any
+// has, provided that it is silent or better.
 type rank int
 
 const (
-	well rank = iota
-	slow
-	silent
-	unknown // it has not yet shown that it is of the cluster
-	down
+	well    rank = iota // its Main connection answers as promptly as the others do
+	slow                // it has missed slowAfterRounds, and has not caught up with a fresh probe
+	silent              // it has missed silentAfterRounds, or excusedRounds
+	unknown             // it has not yet shown that it is of the cluster
+	down                // it has failed, has no leader, has lost revisions, or is of another cluster
 )
 
 // Member is what is known of one address.
@@ -41,8 +43,8 @@ type Member struct {
 	clusterID     uint64
 	id            uint64
 	leader, term  uint64
-	formerCluster uint64 // the clusterID that it told before this one
-	strayDials    int    // how many in a row have told another
+	formerCluster uint64 // the clusterID that it reported before this one
+	strayDials    int    // Main connections in a row that led to another cluster
 
 	rank               rank   // as of the last Step
 	problem            string // likewise; empty if it is healthy
@@ -50,8 +52,8 @@ type Member struct {
 	redialed, resolved time.Time
 }
 
-// AddConn adds a connection to m. A Main one takes the place of the last, and what was
-// wrong with that holds until the new one has passed a probe.
+// AddConn adds a connection to m. A Main one replaces the old Main, which is retired. It inherits
+// any failure of the old one, so the member stays down until the new one has passed a probe.
 func (m *Member) AddConn(use Use, now time.Time) *Conn {
 	conn := &Conn{member: m, use: use, added: now, used: now}
 	m.conns = append(m.conns, conn)
@@ -72,7 +74,7 @@ func (m *Member) NeedsMain() bool { return m.main().spent }
 // Problem says why m is not healthy, as of the last Step, or is empty.
 func (m *Member) Problem() string { return m.problem }
 
-// Pending reports whether nothing is known yet, for m or against it.
+// Pending reports whether m has yet to prove healthy, but has not been set aside either.
 func (m *Member) Pending() bool { return m.problem != "" && !m.reported }
 
 // Failure returns why m's last probe or call failed, unless a probe has passed since.
@@ -80,6 +82,7 @@ func (m *Member) Failure() error { return m.main().failure }
 
 func (m *Member) main() *Conn { return m.conns[0] }
 
+// rankMembers sets each member's rank from its Main connection, and c.best.
 func (c *Core) rankMembers(now time.Time) {
 	c.best = down
 	for _, m := range c.members {
@@ -149,8 +152,8 @@ func (m *Member) replaceMain(now time.Time) (replaced bool) {
 // planConns decides which of m's connections to give up, and whether to dial another.
 func (c *Core) planConns(m *Member, now time.Time, plan *Plan) {
 	main := m.main()
-	// The driver learns of a retirement after this Step, and may add a call until
-	// then. So a connection is closed one Step later at the earliest.
+	// Package conn learns of a retirement only after this Step, and may add a call until then. So a
+	// connection is closed one Step later at the earliest.
 	m.conns = slices.DeleteFunc(m.conns, func(conn *Conn) bool {
 		done := conn.retired && conn.open == 0
 		if done {

@@ -7,6 +7,7 @@ import "time"
 // file asks for a probe only where its answer could change a decision.
 
 const (
+	// busyProbeInterval is for a connection whose result calls may be waiting for.
 	busyProbeInterval = 200 * time.Millisecond
 	// A member that is avoided, while others serve, gets one probe for this many calls.
 	callsPerProbe = 10
@@ -26,11 +27,13 @@ func (c *Core) Doubt(now time.Time) { c.doubted = now }
 // Wanted takes note that a call has found no member to go to.
 func (c *Core) Wanted(now time.Time) { c.wanted = now }
 
+// planProbes adds to plan each connection that is due for a probe. A connection has at most one
+// probe open.
 func (c *Core) planProbes(now time.Time, plan *Plan) {
 	suspicious := c.suspicious(now)
 	for i, m := range c.members {
 		for _, conn := range m.conns {
-			// Members are not all probed at once, if they need not be.
+			// The idle time differs between members, so that they are not all probed at once.
 			idle := now.Sub(conn.received) >= idleProbeInterval+time.Duration(i%3)*slowProbeInterval
 			if conn.probing || conn.spent || now.Sub(conn.probeSent) < c.probeInterval(conn, suspicious, idle, now) {
 				continue
@@ -67,7 +70,7 @@ func (c *Core) probeInterval(conn *Conn, suspicious, idle bool, now time.Time) t
 	switch {
 	case conn.probeSent.IsZero():
 		return 0
-	case conn.use != Main && conn.use != Spare && conn.open == 0: // it speaks for nobody
+	case conn.use != Main && conn.use != Spare && conn.open == 0: // nothing depends on it
 	case conn.failure == nil && (suspicious || conn.probeSent.Before(c.doubted)):
 		return roundInterval
 	case conn.probeSent.Before(c.doubted), conn.use == Spare, unwell && wanted && (c.best != well || suspicious), avoided && c.calls-conn.callsThen >= callsPerProbe:

@@ -8,8 +8,9 @@ import (
 	"time"
 )
 
-// avoidLeaderFor is the hysteresis. Calls that leave a congested leader make it
-// quick again, and must not all return at once.
+// avoidLeaderFor is how long the leader stops being preferred once it was much slower than another
+// member. Calls that leave a congested leader make it quick again, and without this delay they
+// would all return at once.
 const avoidLeaderFor = 3 * time.Second
 
 // Route says where new calls go.
@@ -46,6 +47,7 @@ func Cost(latency time.Duration, open int) time.Duration {
 
 func muchSlower(latency, than time.Duration) bool { return latency > 2*than+10*time.Millisecond }
 
+// route returns where new calls go, given the members' ranks.
 func (c *Core) route(now time.Time) Route {
 	r := Route{Cluster: c.identity.id, Term: c.election.term}
 	for _, m := range c.members {
@@ -105,11 +107,12 @@ func (c *Core) Problems() string {
 // election is the newest leadership that a member has reported.
 type election struct {
 	leader, term uint64
-	learnt       time.Time
-	noticed      time.Time // equal to learnt, but zero for the first one seen
+	learnt       time.Time // when this term was first seen
+	noticed      time.Time // when the leader changed: learnt, or zero for the first term seen
 }
 
-// noteElection reports whether the leadership has changed.
+// noteElection updates c.election from the newest term that a responsive member has reported. It
+// reports whether the term has changed.
 func (c *Core) noteElection(now time.Time) bool {
 	var newest *Member
 	for _, m := range c.members {
@@ -138,8 +141,9 @@ func (c *Core) noteElection(now time.Time) bool {
 	return true
 }
 
-// blameDeposed spares the calls on a deposed leader the wait for more rounds. If
-// it is silent towards us as well, its peers have confirmed our suspicion.
+// blameDeposed marks the overdue connections to a deposed leader as slow at once, without waiting
+// for them to miss more rounds. By electing another leader, its peers have confirmed that the fault
+// is the member's and not our link's.
 func (c *Core) blameDeposed(id uint64, now time.Time) {
 	for _, m := range c.members {
 		if m.id != id || id == c.election.leader {
