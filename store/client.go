@@ -23,6 +23,9 @@ import (
 // With WithSharedRevisionsAcross, small writes share a transaction. With WithReceipts, a
 // write whose reply is lost is applied once, and gets the reply that etcd gave.
 //
+// A shared request has its callers' gRPC metadata, but not the values of their contexts. If
+// an interceptor in cfg.DialOptions needs those, use WithoutSharedGets.
+//
 // Like clientv3.New, it waits for etcd only to sign in, or for RejectOldCluster.
 func NewClient(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
 	switch {

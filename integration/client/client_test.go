@@ -387,3 +387,32 @@ func TestClosingOnlyTheStoreEndsItsClients(t *testing.T) {
 	for range events { //nolint:revive // until it is closed; the check for leaked goroutines does the rest
 	}
 }
+
+func TestClientsWatchesBehindAProxy(t *testing.T) {
+	t.Parallel()
+	client, ctx := rig.NewClient(t, rig.ViaProxy(t, etcdtest.New(t))), rig.Within(t, rig.Patience)
+	watches := []clientv3.WatchChan{client.Watch(ctx, "/k/", clientv3.WithPrefix()), client.Watch(ctx, "/k/", clientv3.WithPrefix())}
+	require.NoError(t, rig.Second(client.Put(ctx, "/k/1", "")))
+	for _, events := range watches {
+		assert.Len(t, rig.Receive(t, events).Events, 1)
+	}
+	empty := rig.Receive(t, client.Watch(ctx, "/k/", clientv3.WithRange("!")))
+	assert.True(t, empty.Canceled)
+}
+
+func TestEachProgressRequestGetsAnAnswerOfItsOwnTime(t *testing.T) {
+	onBothClients(t, func(t *testing.T, connect func(clientv3.Config) (*clientv3.Client, error)) {
+		c, ctx := etcdtest.New(t), rig.Within(t, rig.Patience)
+		link, cfg := rig.OwnLink(t, c)
+		link.SetLatency(400 * time.Millisecond)
+		client, writer := rig.Must(connect(cfg)), rig.Open(t, c.Config())
+		events := client.Watch(ctx, "k")
+		require.NoError(t, client.RequestProgress(ctx))
+		rig.Lasting(ctx, 280*time.Millisecond) // so that the answer is on its way
+		written := rig.Set(t, writer, "elsewhere", "")
+		require.NoError(t, client.RequestProgress(ctx))
+		for revision := int64(0); revision < written; {
+			revision = rig.Receive(t, events).Header.Revision
+		}
+	})
+}

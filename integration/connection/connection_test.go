@@ -324,3 +324,22 @@ func TestQuietWatchLeavesASickMember(t *testing.T) {
 		})
 	}
 }
+
+// A gateway that routes each call by itself can lead one connection to two clusters.
+func TestReplyOfAnotherClusterReachesNoCaller(t *testing.T) {
+	c, writer := rig.Start(t)
+	stranger := etcdtest.New(t)
+	rig.Set(t, writer, "k", "ours")
+	rig.Fill(t, stranger, []string{"k"}, 1)
+	elsewhere, cfg := rig.EtcdClient(t, stranger.Config()).ActiveConnection(), c.Config()
+	var strayed atomic.Bool
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainUnaryInterceptor(
+		func(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, next grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+			if strings.HasSuffix(method, "/Range") && !strayed.Swap(true) {
+				return elsewhere.Invoke(ctx, method, request, reply)
+			}
+			return next(ctx, method, request, reply, cc, opts...)
+		}))
+	assert.Equal(t, "ours", string(rig.Get(t, rig.Open(t, cfg), "k").Value))
+	assert.True(t, strayed.Load())
+}

@@ -2,6 +2,7 @@ package deadlines
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 	"sync/atomic"
@@ -11,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
@@ -152,4 +154,29 @@ func TestStatusAnswersWithinAShortDeadline(t *testing.T) {
 	require.NoError(t, err)
 	require.Error(t, status.Members[0].Err)
 	assert.Positive(t, status.Members[1].DBSize)
+}
+
+func TestStreamsThatRequireALeaderOutlastAMomentWithoutOne(t *testing.T) {
+	rig.Slow(t)
+	c, s := rig.StartThree(t)
+	cfg := c.Config()
+	cfg.Endpoints = cfg.Endpoints[1:2]
+	client, ctx := rig.NewClient(t, cfg), clientv3.WithRequireLeader(rig.Within(t, rig.Patience))
+	renewals, events := rig.Must(client.KeepAlive(ctx, rig.Must(client.Grant(ctx, 600)).ID)), client.Watch(ctx, "k")
+	rig.Receive(t, renewals)
+	c.Members()[1].Isolate()
+	rig.Eventually(t, "it has no leader", func() bool {
+		ctx, cancel := context.WithTimeout(ctx, 50*time.Millisecond)
+		defer cancel()
+		return errors.Is(rig.Second(client.Get(ctx, "k")), rpctypes.ErrNoLeader)
+	})
+	rig.Lasting(ctx, 600*time.Millisecond)
+	c.Members()[1].Heal()
+	rig.Set(t, s, "k", "")
+	assert.Len(t, rig.Receive(t, events).Events, 1)
+	select {
+	case <-renewals:
+		t.Error("the renewals have ended")
+	default:
+	}
 }

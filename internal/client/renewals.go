@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -19,7 +20,9 @@ import (
 // renewalStream answers a LeaseKeepAlive call from the Store's stream of renewals.
 type renewalStream struct {
 	localStream[pb.LeaseKeepAliveRequest, pb.LeaseKeepAliveResponse]
-	shared *leasing.Shared
+	bridge  *bridge
+	shared  *leasing.Shared
+	renewed atomic.Bool // a request has been answered
 
 	mu sync.Mutex
 	// unanswered counts the requests for each lease. clientv3 repeats one twice a second
@@ -29,14 +32,14 @@ type renewalStream struct {
 }
 
 func (b *bridge) newRenewalStream(sc streamContext) grpc.ClientStream {
-	s := &renewalStream{shared: b.Leases.Share(sc.ctx), unanswered: map[int64]int{}}
+	s := &renewalStream{bridge: b, shared: b.Leases.Share(sc.ctx), unanswered: map[int64]int{}}
 	s.streamContext, s.replies = sc, make(chan *pb.LeaseKeepAliveResponse)
 	s.copyReply = func(to, from *pb.LeaseKeepAliveResponse) { to.Header, to.ID, to.TTL = from.Header, from.ID, from.TTL }
 	s.onRequest = func(r *pb.LeaseKeepAliveRequest) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if s.unanswered[r.ID]++; s.unanswered[r.ID] == 1 {
-			go s.renew(r.ID, b.Cluster)
+			go s.renew(r.ID)
 		}
 	}
 	s.onCloseSend = func() {
@@ -45,17 +48,17 @@ func (b *bridge) newRenewalStream(sc streamContext) grpc.ClientStream {
 		s.sendClosed = true
 		s.endIfDone()
 	}
-	go s.closeAtEnd(b.Cluster)
+	go s.closeAtEnd()
 	return s
 }
 
 // closeAtEnd also ends a stream that requires a leader when there is none, as etcd would.
-func (s *renewalStream) closeAtEnd(cluster *conn.Cluster) {
+func (s *renewalStream) closeAtEnd() {
 	defer s.shared.Close()
-	for ticks := time.Tick(time.Second); ; {
+	for ticks := time.Tick(leaderPatience / 6); ; {
 		select {
 		case <-ticks:
-			if conn.RequiresLeader(s.ctx) && cluster.Leaderless() {
+			if conn.RequiresLeader(s.ctx) && s.bridge.Cluster.LeaderlessFor() >= leaderPatience {
 				s.end(rpctypes.ErrGRPCNoLeader)
 			}
 		case <-s.ctx.Done():
@@ -64,10 +67,15 @@ func (s *renewalStream) closeAtEnd(cluster *conn.Cluster) {
 	}
 }
 
-func (s *renewalStream) renew(id int64, cluster *conn.Cluster) {
-	renewal, err := s.shared.Renew(s.ctx, clientv3.LeaseID(id), 0, func(error) {})
+func (s *renewalStream) renew(id int64) {
+	var renewal leasing.Renewal
+	err := conn.Unbounded.Repeat(s.ctx, func() (again bool, err error) {
+		renewal, err = s.shared.Renew(s.ctx, clientv3.LeaseID(id), 0, func(error) {})
+		return s.renewed.Load() && s.bridge.mayBeAnElection(err), err
+	})
+	s.renewed.Store(true)
 	if errors.Is(err, fault.ErrLeaseNotFound) {
-		renewal.Header = &pb.ResponseHeader{ClusterId: cluster.ID(), Revision: cluster.History().Epoch().Newest()}
+		renewal.Header = s.bridge.newestHeader()
 	} else if err != nil {
 		s.end(err)
 		return

@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"io"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
@@ -136,3 +138,12 @@ func (s *localStream[Q, R]) CloseSend() error {
 func (s *localStream[Q, R]) Context() context.Context     { return s.ctx }
 func (s *localStream[Q, R]) Header() (metadata.MD, error) { return nil, nil }
 func (s *localStream[Q, R]) Trailer() metadata.MD         { return nil }
+
+// leaderPatience is how long etcd, by default, keeps a stream that requires a leader without one.
+const leaderPatience = 3 * time.Second
+
+// mayBeAnElection reports whether err is for a lack of a leader that has not yet lasted so long.
+// etcd refuses a new stream at once, and ours may be new where the client's is not.
+func (b *bridge) mayBeAnElection(err error) bool {
+	return errors.Is(err, rpctypes.ErrNoLeader) && b.Cluster.LeaderlessFor() < leaderPatience
+}

@@ -135,14 +135,18 @@ func (b *bridge) forgiveRepeat(reply any, err error) error {
 	if !errors.Is(err, fault.ErrOutcomeUnknown) {
 		return err
 	}
-	header := &pb.ResponseHeader{ClusterId: b.Cluster.ID(), Revision: b.Cluster.History().Epoch().Newest()}
 	if to, ok := reply.(*pb.LeaseRevokeResponse); ok && errors.Is(err, rpctypes.ErrLeaseNotFound) {
-		to.Header, err = header, nil
+		to.Header, err = b.newestHeader(), nil
 	}
 	if to, ok := reply.(*pb.CompactionResponse); ok && errors.Is(err, rpctypes.ErrCompacted) {
-		to.Header, err = header, nil
+		to.Header, err = b.newestHeader(), nil
 	}
 	return err
+}
+
+// newestHeader stands in for the header of a reply that etcd did not send.
+func (b *bridge) newestHeader() *pb.ResponseHeader {
+	return &pb.ResponseHeader{ClusterId: b.Cluster.ID(), Revision: b.Cluster.History().Epoch().Newest()}
 }
 
 // copyHeader gives a caller its own copy of a header that a batch shares.

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -38,12 +39,20 @@ type clientWatch struct {
 	stream *watchStream
 	id     int64
 	cancel context.CancelFunc
-	// wanted is the least revision that would answer the open progress request, or 0.
-	wanted atomic.Int64
+	asked  atomic.Pointer[progressRequest] // the last one, or nil
 
 	earlier  <-chan struct{} // the stream's answered, when this watch was asked for
 	answered chan struct{}
 	header   *pb.ResponseHeader // of its confirmation; nil until then
+}
+
+// progressRequest is what one watch is owed for a progress request. A mark does not say which
+// request it answers, and the first to come may be for an earlier one. So newer marks are
+// passed on too, for as long as this one's answer could take.
+type progressRequest struct {
+	least    int64 // the revision of the next mark
+	answered bool
+	until    time.Time
 }
 
 func (b *bridge) newWatchStream(sc streamContext) grpc.ClientStream {
@@ -69,8 +78,9 @@ func (s *watchStream) handle(r *pb.WatchRequest) {
 		}
 	case r.GetProgressRequest() != nil:
 		newest := max(s.bridge.Cluster.History().Epoch().Newest(), 1)
+		until := time.Now().Add(time.Second + 2*s.bridge.Cluster.RoundTrip())
 		for _, w := range s.watches {
-			w.wanted.Store(newest)
+			w.asked.Store(&progressRequest{least: newest, until: until})
 		}
 		s.bridge.Watches.RequestProgress(watch.Client, newest)
 	}
@@ -137,6 +147,7 @@ func (w *clientWatch) run(ctx context.Context) {
 			NoPuts: slices.Contains(w.Filters, pb.WatchCreateRequest_NOPUT), NoDeletes: slices.Contains(w.Filters, pb.WatchCreateRequest_NODELETE),
 		},
 		Kind: watch.Client, After: max(w.StartRevision-1, 0), FromNow: w.StartRevision == 0, Created: w.confirm, WantsMark: w.wantsMark,
+		Outlasts: func(err error) bool { return w.header != nil && w.stream.bridge.mayBeAnElection(err) },
 	}, func(revision int64, events []*mvccpb.Event) bool {
 		if len(events) > 0 { // as in etcd, the header then tells how far a watch has to catch up
 			revision = max(revision, w.header.Revision)
@@ -148,8 +159,11 @@ func (w *clientWatch) run(ctx context.Context) {
 
 // wantsMark lets through only the progress marks that etcd would have sent to this watch.
 func (w *clientWatch) wantsMark(revision int64, periodic bool) bool {
-	wanted := w.wanted.Load()
-	return wanted != 0 && revision >= wanted && w.wanted.CompareAndSwap(wanted, 0) || periodic && w.ProgressNotify
+	if r := w.asked.Load(); r != nil && revision >= r.least && (!r.answered || time.Now().Before(r.until)) {
+		r.least, r.answered = revision+1, true // only this function touches them, under the hub's lock
+		return true
+	}
+	return periodic && w.ProgressNotify
 }
 
 // finish tells the client why the watch has ended.

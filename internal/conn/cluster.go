@@ -165,10 +165,13 @@ func (c *Cluster) Proxied() bool { return c.route.Load().proxied }
 // is known to run a version that leaves nested puts out of its quota check.
 func (c *Cluster) Nests() bool { return c.route.Load().nests }
 
-// Leaderless reports whether members answer, and none of them has a leader.
-func (c *Cluster) Leaderless() bool {
-	r := c.route.Load()
-	return len(r.usable) == 0 && len(r.leaderless) > 0
+// LeaderlessFor returns for how long members have answered, and none of them has had a
+// leader. It is 0 if that is not so.
+func (c *Cluster) LeaderlessFor() time.Duration {
+	if since := c.route.Load().leaderlessSince; !since.IsZero() {
+		return time.Since(since)
+	}
+	return 0
 }
 
 // State says in gRPC's terms whether any member can be reached. changed is closed when a review

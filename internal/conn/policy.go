@@ -9,11 +9,12 @@ import (
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/modrev-kv/modrev/internal/conn/core"
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 // Patience is how long a Bounded call keeps trying if its context has no deadline.
-const Patience = 30 * time.Second
+const Patience = core.Patience
 
 // Policy says for how long a call is repeated.
 type Policy uint8

@@ -85,4 +85,7 @@ func (c Retrying) Invoke(ctx context.Context, method string, request, reply any,
 // Patient is a call option for a write whose caller would rather wait than get an unknown outcome.
 // Such a write is not abandoned on a silent member for 10 seconds, which is longer than etcd works
 // on it. If it can safely be sent again, it waits for 5 seconds at most, and not past an election.
-type Patient struct{ grpc.EmptyCallOption }
+type Patient struct {
+	grpc.EmptyCallOption
+	Resendable bool
+}

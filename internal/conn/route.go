@@ -1,6 +1,7 @@
 package conn
 
 import (
+	"cmp"
 	"context"
 	"math"
 	"slices"
@@ -21,8 +22,9 @@ type route struct {
 	cluster, term           uint64
 	failure                 *fault.Error // set if usable is empty
 
-	state        connectivity.State
-	stateChanged chan struct{} // closed when a route with a different state is published
+	leaderlessSince time.Time // zero unless leaderless is all that there is
+	state           connectivity.State
+	stateChanged    chan struct{} // closed when a route with a different state is published
 }
 
 type choice struct {
@@ -70,6 +72,9 @@ func (c *Cluster) newRoute(r core.Route) *route {
 // publish makes next the route of all new calls. The caller holds mu.
 func (c *Cluster) publish(next *route) {
 	last := c.route.Load()
+	if last != nil && len(next.usable) == 0 && len(next.leaderless) > 0 {
+		next.leaderlessSince = cmp.Or(last.leaderlessSince, time.Now())
+	}
 	if last != nil && last.state == next.state {
 		next.stateChanged = last.stateChanged
 	} else if next.stateChanged = make(chan struct{}); last != nil {

@@ -52,9 +52,10 @@ func unaryTraffic(method string, request any, opts []grpc.CallOption) traffic {
 	}
 	if effectOf(request) != changesNothing {
 		t := writeTraffic(request)
-		if t.patient = slices.ContainsFunc(opts, isPatient); t.patient {
-			txn, _ := request.(*pb.TxnRequest)
-			t.patient, t.resendable = effectOf(request) == changesAgain, txn != nil && AppliesAtMostOnce(txn)
+		for _, opt := range opts {
+			if patient, ok := opt.(Patient); ok && effectOf(request) == changesAgain {
+				t.patient, t.resendable = true, patient.Resendable
+			}
 		}
 		return t
 	}
@@ -83,11 +84,6 @@ func linearizable(request any) bool {
 	default:
 		return false
 	}
-}
-
-func isPatient(opt grpc.CallOption) bool {
-	_, ok := opt.(Patient)
-	return ok
 }
 
 // isPinned reports whether o reads at a given revision.

@@ -1,7 +1,6 @@
 package transact
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -90,7 +89,10 @@ func (c *call) attempt(ctx context.Context) (TransactResponse, error) {
 	c.retriesCompacted = false
 	if c.known.revision == 0 {
 		c.known = newSnapshot()
-		if err := cmp.Or(c.known.loadRanges(ctx, c.Parts.KV, c.spans, c.keys), c.known.load(ctx, c.Parts.Getter, c.keys...)); err != nil {
+		if err := c.known.loadRanges(ctx, c.Parts.KV, c.spans, c.keys); err != nil {
+			return TransactResponse{}, err
+		}
+		if err := c.known.load(ctx, c.Parts.Getter, c.keys...); err != nil {
 			return TransactResponse{}, err
 		}
 	}

@@ -36,6 +36,7 @@ type feed struct {
 	// another once it has had a message, so it is replaced after each message of events.
 	wider, exact bool
 
+	sent    bool  // its create request has left
 	id      int64 // etcd's watch ID; 0 until the create request is sent
 	created bool  // the server has confirmed it
 	barrier barrier
@@ -75,10 +76,10 @@ func (f *feed) add(s *subscriber) {
 	}
 	// etcd checks permission only when it creates a watch. If f's request has already been sent,
 	// the permission may have been revoked since.
-	if f.id != 0 && !s.permitted {
+	if f.sent && !s.permitted {
 		s.requireVerifying()
 	}
-	s.permitted = s.permitted || f.id != 0
+	s.permitted = s.permitted || f.sent
 	f.stream.progress.reached = min(f.stream.progress.reached, s.cursor)
 	if f.created && s.cursor > s.epoch.Newest() && s.Kind != Client {
 		s.requireVerifying()

@@ -170,6 +170,7 @@ func (h *Hub) RequestProgress(kind Kind, revision int64) {
 	for key, st := range h.streams {
 		if key.kind == kind && (kind == Client || st.progress.isNews(revision, key.epoch.Newest())) {
 			st.progress.want(revision)
+			st.progress.owed = kind == Client
 			st.wakeSender()
 		}
 	}

@@ -187,3 +187,33 @@ func TestIgnoredProgressRequestIsRepeatedEverLessOften(t *testing.T) {
 		assert.InDelta(t, 11, len(s.requests), 1)
 	})
 }
+
+func TestWriteThatOvertakesTheStartOfAWatchIsAskedFor(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newScript(10)
+		s.watch(t, "k", 10)
+		create := s.nextCreate()
+		require.Zero(t, create.StartRevision)
+		s.reply(&pb.WatchResponse{Header: at(11), WatchId: create.WatchId, Created: true})
+		assert.EqualValues(t, 11, s.nextCreate().StartRevision)
+	})
+}
+
+func TestWatchFromNowResumesWhereItBegan(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newScript(10)
+		for _, w := range []Watch{{After: 10}, {FromNow: true}} { // the second finds a feed that is not yet confirmed
+			w.Key, w.Kind = "k", Client
+			go func() { _ = s.hub.Run(t.Context(), w, func(int64, []*mvccpb.Event) bool { return true }) }()
+			synctest.Wait()
+		}
+		s.confirm(10)
+		s.confirm(10)
+		s.hub.mu.Lock()
+		defer s.hub.mu.Unlock()
+		for subscriber := range s.hub.subscribers {
+			assert.False(t, subscriber.FromNow)
+			assert.EqualValues(t, 10, subscriber.cursor)
+		}
+	})
+}

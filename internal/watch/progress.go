@@ -24,6 +24,7 @@ type progress struct {
 	lagged          time.Time // when a feed that lags was last created
 	reached, wanted int64     // the revision that all feeds have reached, and the one asked for
 	wantedMore      bool      // wanted has grown since the last request
+	owed            bool      // a client has asked, and no earlier request will do
 }
 
 // barrier records when a feed was created, to tell the progress answers that etcd made before then
@@ -36,11 +37,11 @@ type barrier struct {
 
 // due reports whether to send a progress request now. If so, it records the request as sent.
 func (p *progress) due(now time.Time) bool {
-	if now.Before(p.next) {
+	if now.Before(p.next) && !p.owed {
 		return false
 	}
 	p.asked++
-	p.wantedMore = false
+	p.wantedMore, p.owed = false, false
 	if p.openSince.IsZero() {
 		p.openSince = now
 	}

@@ -73,7 +73,11 @@ func (st *stream) joinable(s *subscriber) *feed {
 	for _, f := range st.byRange[s.Range] {
 		// The feed must not be past s's cursor. It may be short of it only at stage current,
 		// because elsewhere s would have to wait while the feed catches up.
-		if s.cursor == f.floor || (s.cursor > f.floor || s.FromNow && f.created) && st.key.stage == current {
+		joins := s.cursor == f.floor || s.cursor > f.floor && st.key.stage == current
+		if s.FromNow { // it learns where it starts by a read, which a feed must be older than
+			joins = f.created && st.key.stage == current
+		}
+		if joins {
 			return f
 		}
 	}
@@ -117,7 +121,7 @@ func (st *stream) drop(f *feed) {
 		st.cancel()
 	case f.created:
 		st.cancelAtServer(f)
-	case f.id == 0:
+	case !f.sent:
 		st.unsent = slices.DeleteFunc(st.unsent, same)
 	}
 }
@@ -148,7 +152,7 @@ func (st *stream) takeRequests(now time.Time) (requests []*pb.WatchRequest, next
 		f := st.unsent[0]
 		st.unsent[0], st.unsent = nil, st.unsent[1:]
 		st.lastID++
-		f.id, f.barrier.asked = st.lastID, st.progress.asked
+		f.sent, f.id, f.barrier.asked = true, st.lastID, st.progress.asked
 		st.unconfirmed, st.confirmBy = append(st.unconfirmed, f), now.Add(st.confirmTimeout)
 		requests = append(requests, f.createRequest())
 	}
@@ -212,7 +216,7 @@ func (st *stream) onCreated(reply *pb.WatchResponse) {
 	st.unconfirmed[0], st.unconfirmed = nil, st.unconfirmed[1:]
 	defer st.wakeSender()
 	if reply.Canceled {
-		f.onRefused(cancellation(reply))
+		f.onRefused(Refusal{reply.CancelReason})
 		return
 	}
 	f.id = reply.WatchId

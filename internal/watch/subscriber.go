@@ -65,6 +65,9 @@ func (h *Hub) subscribe(ctx context.Context, w Watch) *subscriber {
 		Watch: w, hub: h, epoch: h.history.Epoch(), scope: conn.InScopeOf(ctx, context.Background()), scopeKey: conn.ScopeOf(ctx),
 		wake: make(chan struct{}, 1), cursor: w.After, permitted: w.Permitted, grace: firstGrace, confirmTimeout: firstConfirmTimeout,
 	}
+	if w.Kind == Client { // as in clientv3, interceptors see the values of a stream's first watch
+		s.scope = context.WithoutCancel(ctx)
+	}
 	if w.FromNow {
 		s.cursor = s.epoch.Newest()
 	}

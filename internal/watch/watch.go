@@ -67,6 +67,8 @@ type Watch struct {
 	WantsMark func(revision int64, periodic bool) bool
 	// BeforeResuming is called after the watch's stream has broken, and can end it.
 	BeforeResuming func() error
+	// Outlasts reports whether the watch should resume after a failure that is not transient.
+	Outlasts func(error) bool
 }
 
 // Deliver takes one whole revision, or with no events a progress mark, and
@@ -175,7 +177,7 @@ func (c *consumer) recover(ctx context.Context, failure error) error {
 	if _, limit := fault.Classify(ctx, failure).OversizedMessage(); limit >= maxCatchUpBytes {
 		return c.makeRoom(ctx, failure)
 	}
-	if !fault.IsTransient(failure) {
+	if !fault.IsTransient(failure) && (c.Outlasts == nil || !c.Outlasts(failure)) {
 		return failure
 	}
 	c.hub.metrics.Count(ctx, telemetry.WatchRestart)

@@ -16,6 +16,7 @@ package write
 import (
 	"context"
 	"errors"
+	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
@@ -177,7 +178,7 @@ func (c *Committer) attempt(ctx context.Context, w *write, s state) (*pb.TxnResp
 	case w.Share && s.receipt == c.puts.receipts:
 		a, err = c.puts.commit(ctx, w)
 	default:
-		a, err = c.send(ctx, w.body, s.receipt, w.callOptions()...)
+		a, err = c.send(ctx, w.body, s.receipt, patience(w)...)
 	}
 	if err != nil || a.reply != nil {
 		return a.reply, err
@@ -188,11 +189,11 @@ func (c *Committer) attempt(ctx context.Context, w *write, s state) (*pb.TxnResp
 	return rebuild(ctx, c.kv, w.body, a)
 }
 
-var patiently = []grpc.CallOption{conn.Patient{}}
-
-func (w *write) callOptions() []grpc.CallOption {
-	if w.Patient {
-		return patiently
+// patience returns the call option, if any, for a request that carries writes.
+func patience(writes ...*write) []grpc.CallOption {
+	if !slices.ContainsFunc(writes, func(w *write) bool { return w.Patient }) {
+		return nil
 	}
-	return nil
+	mustStay := func(w *write) bool { return w.Patient && !conn.AppliesAtMostOnce(w.body) }
+	return []grpc.CallOption{conn.Patient{Resendable: !slices.ContainsFunc(writes, mustStay)}}
 }

@@ -62,7 +62,7 @@ func (s *sharer) commit(ctx context.Context, w *write) (answer, error) {
 }
 
 func (s *sharer) sendAlone(ctx context.Context, w *write) (answer, error) {
-	return s.send(ctx, w.body, s.receipts, w.callOptions()...)
+	return s.send(ctx, w.body, s.receipts, patience(w)...)
 }
 
 // measure sets w.bytes, and reports whether w is simple enough for a batch: it has no key ranges,
@@ -153,12 +153,9 @@ func (s *sharer) sendBatch(ctx context.Context, children []*write) ([]answer, er
 	s.metrics.Batch(ctx, "write", len(children))
 	parent := &pb.TxnRequest{Success: make([]*pb.RequestOp, len(children))}
 	// A reply that was too large for the client would cost everyone their verdict.
-	opts := []grpc.CallOption{grpc.MaxCallRecvMsgSize(math.MaxInt32)}
-	// The batch is patient if any of its children is.
+	opts := append(patience(children...), grpc.MaxCallRecvMsgSize(math.MaxInt32))
 	for i, w := range children {
-		if parent.Success[i] = rpc.TxnOp(w.body); len(opts) == 1 {
-			opts = append(opts, w.callOptions()...)
-		}
+		parent.Success[i] = rpc.TxnOp(w.body)
 	}
 	all, err := s.send(ctx, parent, s.receipts, opts...)
 	if err != nil {

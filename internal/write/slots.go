@@ -131,7 +131,7 @@ func (p *slotPool) makeSlot(ctx context.Context) (*slot, error) {
 	switch {
 	case errors.Is(failure, fault.ErrLeaseNotFound):
 		p.lose(s)
-		return nil, errSlotLeaseGone
+		return nil, errSlotGone
 	case failure.Refused:
 		p.free()
 	default:
@@ -139,8 +139,6 @@ func (p *slotPool) makeSlot(ctx context.Context) (*slot, error) {
 	}
 	return nil, failure
 }
-
-var errSlotLeaseGone = fault.Unavailable("the receipts' lease is gone")
 
 func (p *slotPool) put(ctx context.Context, key string, l *slotLease) (*pb.PutResponse, error) {
 	return p.kv.Put(ctx, &pb.PutRequest{Key: []byte(key), Value: []byte(receiptValue), Lease: int64(l.id)})
@@ -173,7 +171,7 @@ func (p *slotPool) currentLease(ctx context.Context) (*slotLease, error) {
 	})
 	switch {
 	case errors.Is(err, fault.ErrLeaseNotFound):
-		return nil, errSlotLeaseGone
+		return nil, errSlotGone
 	case err == nil && p.ctx.Err() == nil:
 		p.lease.Store(l)
 		return l, nil

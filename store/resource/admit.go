@@ -57,13 +57,16 @@ func (c *Collection[T]) consult(current *mvccpb.KeyValue, next *Object[T]) error
 
 // deleteAdmitted deletes the objects under prefix once Admit has seen each as it is then.
 func (c *Collection[T]) deleteAdmitted(ctx context.Context, prefix string, opts store.DeletePrefixOptions) (store.DeletePrefixResponse, error) {
-	for {
-		var listed int64
+	for listed := int64(0); ; {
+		admitted := listed // Admit has seen every object that is older
 		for page, err := range c.store.Pages(ctx, prefix, store.ListOptions{}) {
 			if listed = page.Revision; err != nil {
 				return store.DeletePrefixResponse{}, err
 			}
 			for _, kv := range page.Kvs {
+				if kv.ModRevision <= admitted {
+					continue
+				}
 				if err := c.consult(kv, nil); err != nil {
 					return store.DeletePrefixResponse{}, fmt.Errorf("%s: %w", fault.Key(string(kv.Key)), err)
 				}

@@ -346,3 +346,32 @@ func TestConnectionToAnotherClusterIsNotAdmitted(t *testing.T) {
 	w.run(time.Minute)
 	assert.Empty(t, w.usable(), "while one connection reaches our cluster, it has not been replaced")
 }
+
+func TestFurtherConnectionMustShowTheClustersID(t *testing.T) {
+	w := settled(3)
+	ours, stray := w.dial(w.nodes[0], Bulk), w.dial(w.nodes[0], Bulk)
+	stray.leadsTo = 0xc2
+	assert.False(t, w.core.Admits(ours.Conn))
+	w.run(time.Second)
+	assert.True(t, w.core.Admits(ours.Conn))
+	assert.False(t, w.core.Admits(stray.Conn))
+
+	for _, n := range w.nodes { // the cluster is replaced, and this connection still leads to the old one
+		n.cluster = 0xc3
+	}
+	w.core.identity.id = 0xc3
+	assert.False(t, w.core.Admits(ours.Conn))
+}
+
+func TestPatientWritesWaitOutAStalledLink(t *testing.T) {
+	for _, c := range []struct {
+		resendable     bool
+		timeout, stays time.Duration
+	}{{false, 0, 10 * time.Second}, {true, 0, 5 * time.Second}, {true, 4 * time.Second, 3 * time.Second}} {
+		w := settled(3)
+		w.nodes[0].frozen = true
+		write := w.call(w.nodes[0].links[0], Write, c.timeout)
+		write.Patient, write.Resendable = true, c.resendable
+		assert.InDelta(t, c.stays.Seconds(), w.until(time.Minute, write.ended).Seconds(), 0.2)
+	}
+}
