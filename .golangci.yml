@@ -7,6 +7,7 @@ linters:
   exclusions:
     rules:
       - {path: example_test\.go, text: exitAfterDefer} # Examples handle errors as a short program would
+      - {linters: [unused], text: (wiring|kept|running) is unused} # hidden.Of reaches these through an interface
   settings:
     errcheck:
       exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln, (*github.com/modrev-kv/modrev/store.Store).Close]

@@ -310,7 +310,7 @@ func ExampleNewClient() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	defer client.Close()
+	defer func() { _ = client.Close() }()
 	if _, err := client.Put(ctx, "/pods/web", "v1"); err != nil {
 		log.Fatal(err)
 	}

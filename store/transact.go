@@ -44,15 +44,15 @@ func (s *Store) Transact(ctx context.Context, change func(*Tx) error, opts Trans
 	return TransactResponse(response), annotateCall("transact", err)
 }
 
-func (s *Store) transact(ctx context.Context, change func(*Tx) error, opts TransactOptions) (transact.TransactResponse, error) {
+func (s *Store) transact(ctx context.Context, change func(*Tx) error, opts TransactOptions) (transact.Result, error) {
 	if change == nil {
-		return transact.TransactResponse{}, fault.Invalid("nil change function")
+		return transact.Result{}, fault.Invalid("nil change function")
 	}
 	response, err := s.transactor.Transact(ctx, func(inner *transact.Tx) error {
 		tx := &Tx{}
 		*hidden.Of(tx) = inner
 		return change(tx)
-	}, transact.TransactOptions(opts))
+	}, transact.Options(opts))
 	if err == nil && response.Revision == 0 {
 		response.Revision, err = s.revision(ctx)
 	}

@@ -384,7 +384,7 @@ func TestClosingOnlyTheStoreEndsItsClients(t *testing.T) {
 	client := rig.Must(s.Kubernetes())
 	events := client.Watch(t.Context(), "k")
 	require.NoError(t, s.Close())
-	for range events { //nolint:revive // until it is closed; the check for leaked goroutines does the rest
+	for range events { // until it is closed; the check for leaked goroutines does the rest
 	}
 }
 

@@ -157,7 +157,7 @@ func TestCombineUnderDeadlinesWastesFewCalls(t *testing.T) {
 		defer cancel()
 		_, _ = s.Update(ctx, "n", func(kv *mvccpb.KeyValue) (*store.Edit, error) {
 			calls.Add(1)
-			for began := time.Now(); time.Since(began) < 200*time.Microsecond; { //nolint:revive // it stands for work
+			for began := time.Now(); time.Since(began) < 200*time.Microsecond; { // it stands for work
 			}
 			return rig.Increment(kv)
 		}, store.UpdateOptions{Combine: true})

@@ -71,7 +71,8 @@ func TestAnswerThatLeavesAnObjectOutHasAnError(t *testing.T) {
 
 	broken := rig.Set(t, s, "/m/pods/web", "junk")
 	rig.Set(t, s, "/m/pods/web", "{}")
-	for changes := range pods.Watch(ctx, resource.WatchOptions{AfterRevision: broken, Previous: true}) {
+	for changes, err := range pods.Watch(ctx, resource.WatchOptions{AfterRevision: broken, Previous: true}) {
+		require.NoError(t, err)
 		require.ErrorContains(t, changes.Events[0].Err, "cannot decode")
 		break
 	}

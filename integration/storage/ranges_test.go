@@ -181,11 +181,11 @@ func TestQuotaHoldsAcrossStores(t *testing.T) {
 func TestSlowTransactionHoldsUpNobodyAndNoneDeadlock(t *testing.T) {
 	c, s := rig.Start(t)
 	rival, stuck, release := rig.Open(t, c.Config()), make(chan struct{}), make(chan struct{})
-	add := func(tx *store.Tx, keys ...string) error {
+	add := func(tx *store.Tx, keys ...string) (err error) {
 		for _, key := range keys {
-			_ = tx.Write(key, store.Edit{Value: []byte(strconv.Itoa(balance(tx, key) + 1))}) // the Tx remembers an error
+			err = tx.Write(key, store.Edit{Value: []byte(strconv.Itoa(balance(tx, key) + 1))}) // the Tx remembers an error
 		}
-		return nil
+		return err
 	}
 	runs := 0
 	slowOne := rig.Background(func() error {

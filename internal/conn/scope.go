@@ -23,7 +23,7 @@ func ScopeOf(ctx context.Context) Scope {
 
 // InScopeOf returns lifetime with the Scope of caller, for work that is done for that
 // caller but must not end with it.
-func InScopeOf(caller, lifetime context.Context) context.Context { //nolint:revive // it takes two contexts
+func InScopeOf(caller, lifetime context.Context) context.Context {
 	if md, ok := metadata.FromOutgoingContext(caller); ok {
 		return metadata.NewOutgoingContext(lifetime, md)
 	}

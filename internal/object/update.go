@@ -126,7 +126,7 @@ func (t *Type[T]) update(old Stored, seen []byte, value T, withOwners func(updat
 	switch unchanged := equal(result, stored); {
 	case err != nil:
 		return nil, err
-	case unchanged && !(t.rawJSON() && equal(given, stored)):
+	case unchanged && (!t.rawJSON() || !equal(given, stored)):
 		return old.Data, nil
 	case t.rawJSON() || equal(result, given):
 		return encoded, nil // with the type's order of fields

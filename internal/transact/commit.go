@@ -36,14 +36,14 @@ type request struct {
 
 // commit writes tx's edits. With errStale, it leaves in tx.snapshot a newer one, or one
 // without a revision.
-func (c *call) commit(ctx context.Context, tx *Tx) (TransactResponse, error) {
+func (c *call) commit(ctx context.Context, tx *Tx) (Result, error) {
 	written := slices.Sorted(maps.Keys(tx.edits))
 	for blind := c.Nests(); ; {
 		// A key that was written without being read must keep its lease. blindOp does that with a
 		// nested transaction. Where nesting is not safe or not possible, the key is read instead.
 		if !blind {
 			if err := tx.snapshot.load(ctx, c.Parts.Getter, written...); err != nil {
-				return TransactResponse{}, err
+				return Result{}, err
 			}
 		}
 		r, changes := tx.request(written, c.guards)
@@ -55,9 +55,9 @@ func (c *call) commit(ctx context.Context, tx *Tx) (TransactResponse, error) {
 		ours := failed != nil && !slices.Contains(c.guards, txn.Guard{Key: failed.Key, ModRevision: failed.Expected})
 		switch unknown := errors.Is(err, fault.ErrOutcomeUnknown); {
 		case ours && unknown: // the guard is ours, so the caller is not told of it
-			return TransactResponse{}, fault.Unknown(fmt.Errorf("%w: an attempt got no answer, and then %s changed", fault.ErrUnavailable, fault.Key(failed.Key)))
+			return Result{}, fault.Unknown(fmt.Errorf("%w: an attempt got no answer, and then %s changed", fault.ErrUnavailable, fault.Key(failed.Key)))
 		case unknown:
-			return TransactResponse{}, err
+			return Result{}, err
 		case errors.Is(err, rpctypes.ErrTooManyOps) && len(r.blind) > 0:
 			blind = false // read the keys, which saves the nested transactions' operations
 			continue
@@ -66,11 +66,11 @@ func (c *call) commit(ctx context.Context, tx *Tx) (TransactResponse, error) {
 		switch {
 		case ours, errors.Is(err, fault.ErrFutureRevision) && len(r.ops) > 0, err == nil && !result.Succeeded && len(r.compares) > 0:
 			tx.snapshot.revision = 0
-			return TransactResponse{}, errStale
+			return Result{}, errStale
 		case err != nil || result.Succeeded:
-			return TransactResponse{Changed: result.Succeeded && (changes || changed), Revision: result.Revision}, err
+			return Result{Changed: result.Succeeded && (changes || changed), Revision: result.Revision}, err
 		case tx.advance(r.Writes, result):
-			return TransactResponse{}, errStale
+			return Result{}, errStale
 		}
 	}
 }

@@ -34,14 +34,14 @@ type Transactor struct {
 	claims claims
 }
 
-// TransactOptions is store.TransactOptions.
-type TransactOptions struct {
+// Options is store.TransactOptions.
+type Options struct {
 	Guards   []txn.Guard
 	Prefetch []string
 }
 
-// TransactResponse is store.TransactResponse.
-type TransactResponse struct {
+// Result is store.TransactResponse.
+type Result struct {
 	Changed  bool
 	Revision int64
 }
@@ -50,10 +50,10 @@ type TransactResponse struct {
 var errStale = errors.New("a key that was read has changed")
 
 // Transact implements Store.Transact. The revision is 0 if nothing was read or written.
-func (t *Transactor) Transact(ctx context.Context, change func(*Tx) error, opts TransactOptions) (TransactResponse, error) {
+func (t *Transactor) Transact(ctx context.Context, change func(*Tx) error, opts Options) (Result, error) {
 	for _, g := range opts.Guards {
 		if err := g.Check(nil); errors.Is(err, fault.ErrInvalid) {
-			return TransactResponse{}, err
+			return Result{}, err
 		}
 	}
 	c := call{Transactor: t, change: change, guards: opts.Guards, keys: opts.Prefetch}
@@ -85,15 +85,15 @@ type call struct {
 }
 
 // attempt runs the function once, and commits what that has written.
-func (c *call) attempt(ctx context.Context) (TransactResponse, error) {
+func (c *call) attempt(ctx context.Context) (Result, error) {
 	c.retriesCompacted = false
 	if c.known.revision == 0 {
 		c.known = newSnapshot()
 		if err := c.known.loadRanges(ctx, c.Parts.KV, c.spans, c.keys); err != nil {
-			return TransactResponse{}, err
+			return Result{}, err
 		}
 		if err := c.known.load(ctx, c.Parts.Getter, c.keys...); err != nil {
-			return TransactResponse{}, err
+			return Result{}, err
 		}
 	}
 	tx := &Tx{
@@ -105,7 +105,7 @@ func (c *call) attempt(ctx context.Context) (TransactResponse, error) {
 		c.known, c.keys, c.spans = tx.snapshot, slices.Collect(maps.Keys(tx.read)), slices.Collect(maps.Keys(tx.scanned))
 	}()
 	if c.retriesCompacted = err == nil || errors.Is(tx.failure, fault.ErrCompacted); err != nil {
-		return TransactResponse{}, err
+		return Result{}, err
 	}
 	if len(tx.edits) == 0 {
 		return c.check(ctx, tx)
@@ -115,11 +115,11 @@ func (c *call) attempt(ctx context.Context) (TransactResponse, error) {
 	} else {
 		var waited bool
 		if c.claim, waited, err = c.claims.add(ctx, touched); err != nil {
-			return TransactResponse{}, err
+			return Result{}, err
 		}
 		if waited && len(tx.read)+len(tx.scanned) > 0 {
 			tx.snapshot.revision = 0
-			return TransactResponse{}, errStale
+			return Result{}, errStale
 		}
 	}
 	return c.commit(ctx, tx)
@@ -139,18 +139,18 @@ func (c *call) run(tx *Tx) error {
 }
 
 // check checks the guards of a transaction that writes nothing, at its revision.
-func (c *call) check(ctx context.Context, tx *Tx) (TransactResponse, error) {
+func (c *call) check(ctx context.Context, tx *Tx) (Result, error) {
 	keys := make([]string, len(c.guards))
 	for i, g := range c.guards {
 		keys[i] = g.Key
 	}
 	if err := tx.snapshot.load(ctx, c.Parts.Getter, keys...); err != nil {
-		return TransactResponse{}, err
+		return Result{}, err
 	}
 	for _, g := range c.guards {
 		if err := g.Check(tx.snapshot.kvs[g.Key]); err != nil {
-			return TransactResponse{}, err
+			return Result{}, err
 		}
 	}
-	return TransactResponse{Revision: tx.snapshot.revision}, nil
+	return Result{Revision: tx.snapshot.revision}, nil
 }

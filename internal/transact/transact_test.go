@@ -80,7 +80,7 @@ func (sc copying) simulate(t *testing.T, run *model.Run, receipts string) bool {
 			_, _ = tx.Get("k")
 		}
 		return tx.Write("k", Edit{Value: from.GetValue()})
-	}, TransactOptions{})
+	}, Options{})
 
 	var wrong string
 	futures := run.End()
