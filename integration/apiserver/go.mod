@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/go-logr/logr v1.4.4
-	github.com/modrev-kv/modrev v0.0.0-20261226192521-0a85c1374435
+	github.com/modrev-kv/modrev v0.0.0-20261229211013-58a14d07fa03
 	github.com/prometheus/client_golang v1.23.2
 	github.com/spf13/pflag v1.0.10
 	github.com/stretchr/testify v1.11.1

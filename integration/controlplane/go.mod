@@ -4,7 +4,7 @@ go 1.26.0
 
 require (
 	github.com/go-logr/logr v1.4.4
-	github.com/modrev-kv/modrev v0.0.0-20261226192521-0a85c1374435
+	github.com/modrev-kv/modrev v0.0.0-20261229211013-58a14d07fa03
 	github.com/stretchr/testify v1.11.1
 	go.etcd.io/etcd/client/v3 v3.7.4
 	golang.org/x/sync v0.24.0

@@ -69,7 +69,7 @@ replace k8s.io/sample-controller => k8s.io/sample-controller v0.37.2
 replace k8s.io/streaming => k8s.io/streaming v0.37.2
 
 require (
-	github.com/modrev-kv/modrev v0.0.0-20261226192521-0a85c1374435
+	github.com/modrev-kv/modrev v0.0.0-20261229211013-58a14d07fa03
 	github.com/modrev-kv/modrev/integration/apiserver v0.0.0
 	github.com/spf13/cobra v1.10.2
 	k8s.io/apiserver v0.37.2
