@@ -1,6 +1,6 @@
 // Command modrev-bench measures modrev beside etcd's own client.
 //
-// By default it starts its own etcd for each scenario, and takes about 15
+// By default it starts its own etcd for each scenario, and takes about 25
 // minutes. With -endpoints it measures your cluster instead, under fresh
 // prefixes that it removes even when interrupted. It never compacts there.
 package main

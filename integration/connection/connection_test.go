@@ -104,11 +104,9 @@ func TestWhatIsSentForACallerHasItsCredentials(t *testing.T) {
 
 func TestGetsShareARequestOnlyWithinTheirScope(t *testing.T) {
 	c, _ := rig.Start(t)
-	cfg := c.Config()
-	var requests atomic.Int64
+	spy, cfg := rig.SpyOn(c.Config())
 	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainUnaryInterceptor(
 		func(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, next grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-			requests.Add(1)
 			md, _ := metadata.FromOutgoingContext(ctx)
 			if txn, ok := request.(*pb.TxnRequest); ok {
 				for _, op := range txn.Success {
@@ -118,13 +116,21 @@ func TestGetsShareARequestOnlyWithinTheirScope(t *testing.T) {
 			return next(ctx, method, request, reply, cc, opts...)
 		}))
 	s := rig.Open(t, cfg)
-	rig.Concurrently(256, func(i int) {
-		tenant := fmt.Sprint(i % 2)
-		for range 20 {
-			assert.NoError(t, rig.Getting(s, tenant)(metadata.AppendToOutgoingContext(clientv3.WithRequireLeader(t.Context()), "tenant", tenant)))
+	getAs := func(tenant string) func(context.Context) error {
+		return func(ctx context.Context) error {
+			return rig.Getting(s, tenant)(metadata.AppendToOutgoingContext(clientv3.WithRequireLeader(ctx), "tenant", tenant))
 		}
-	})
-	assert.Less(t, requests.Load(), int64(256*20/2))
+	}
+	resume := spy.Stall(t, getAs("a"))
+	var gets []<-chan error
+	for range 10 {
+		gets = append(gets, rig.Queue(t.Context(), t, getAs("a")), rig.Queue(t.Context(), t, getAs("b")))
+	}
+	resume()
+	for _, get := range gets {
+		require.NoError(t, rig.Receive(t, get))
+	}
+	assert.Equal(t, 10, spy.LargestTxn())
 }
 
 func TestStreamsUseTheOpenConnectionWhenDialsHang(t *testing.T) {
