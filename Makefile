@@ -17,7 +17,7 @@ LINT := $(BIN)/golangci-lint-$(LINT_VERSION)
 APIDIFF_VERSION := v0.0.0-20261211212107-2c960c75c82f
 
 .PHONY: help demo quick test lint bench bench-apiserver soak fuzz compat compat-etcd compat-kubernetes
-.PHONY: kube-apiserver bench-kube-apiserver kube-apiserver-builds interop apicheck etcd-suite
+.PHONY: test-defaults test-kubernetes kube-apiserver bench-kube-apiserver kube-apiserver-builds interop apicheck etcd-suite
 
 help: ## list the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-21s %s\n", $$1, $$2 }' Makefile
@@ -29,13 +29,19 @@ quick: ## the tests beside the library's packages, in seconds
 	go test -short ./internal/... ./txn ./lease ./store/...
 
 # The race detector makes etcd several times slower, so it gets the short tests, with
-# shared revisions. Then all of them run without it, on the default settings. Most
+# shared revisions. All of them also run without it, on the default settings. Most
 # integration tests wait for etcd's timers, so many run at once.
+test: export GOGC := 400
 test: ## all tests, with the race detector
-	go test $(RACE) -short ./internal/... ./txn ./lease ./store/... ./integration/etcdtest
+	$(MAKE) -j 2 test-kubernetes test-defaults
 	go test $(RACE) -short -p 2 -parallel 4 $(SUBJECTS) -shared
+	go test -parallel 4 ./integration/deadlines
+
+test-defaults:
+	go test $(RACE) -short ./internal/... ./txn ./lease ./store/... ./integration/etcdtest
 	go test -p 3 -parallel 8 ./bench/... ./examples/... $(SUBJECTS) ./integration ./internal/write ./internal/transact ./docs
-	go test ./integration/deadlines
+
+test-kubernetes:
 	cd $(CONTROLPLANE) && go test $(RACE) ./... ../apiserver/...
 
 # With the tests' flags, so that the two share what is compiled.
@@ -60,7 +66,9 @@ bench: ## modrev-bench and the other benchmarks; results in out/bench
 bench-apiserver: ## storage.Interface on modrev beside the stock one
 	cd $(CONTROLPLANE) && go test . -run '^$$' -bench . -benchtime 1x
 
-soak: ## the fault tests with fresh seeds, each for SOAK
+soak: ## deeper simulations, and the fault tests with fresh seeds, each for SOAK
+	go test ./internal/transact -run NoSequence -faults 4
+	cd $(CONTROLPLANE) && go test $(RACE) . -run TestOwners -sequences 1000
 	seed=$$(date +%s); for shared in false true; do \
 		go test $(RACE) ./integration/faults -v -timeout 0 -run TestFaults -parallel 8 \
 			-soak $(SOAK) -seed $$seed -shared=$$shared -failures $(CURDIR)/out/soak || exit 1; \

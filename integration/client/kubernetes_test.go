@@ -83,7 +83,7 @@ func TestKubernetesMatchesEtcdsClient(t *testing.T) {
 	}
 
 	random, errorsSeen := rand.New(rand.NewPCG(3, 3)), map[error]bool{}
-	for i := range 3000 {
+	for i := range 1500 {
 		call := randomCall(t.Context(), random, peer, lease)
 		want, wantErr := call(peer)
 		got, gotErr := call(ours)

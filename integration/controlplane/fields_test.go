@@ -29,7 +29,7 @@ import (
 	"github.com/modrev-kv/modrev/store/resource"
 )
 
-var sequences = flag.Int("sequences", 1000, "of random writes, with a schema and again without")
+var sequences = flag.Int("sequences", 100, "of random writes, with a schema and again without")
 
 // object is a Pod, or a part of one, as JSON has it.
 type object = map[string]any

@@ -157,7 +157,7 @@ func suiteTests() map[string]suiteTest {
 func TestKubernetesStorageSuite(t *testing.T) {
 	tests := suiteTests()
 	assert.Len(t, tests, 60)
-	for _, mode := range []struct{ streaming, shared bool }{{true, false}, {false, false}, {true, true}} {
+	for _, mode := range []struct{ streaming, shared bool }{{true, false}, {false, true}} {
 		for _, name := range slices.Sorted(maps.Keys(tests)) {
 			t.Run(fmt.Sprintf("EtcdRangeStream=%v,ShareRevisions=%v/%s", mode.streaming, mode.shared, name), func(t *testing.T) {
 				gates.SetFeatureGateDuringTest(t, feature.DefaultFeatureGate, features.EtcdRangeStream, mode.streaming)

@@ -42,6 +42,7 @@ func TestClientsWritesOutlastAStallOfTheLeadersLink(t *testing.T) {
 
 func TestRenewalMovesOffAFrozenLink(t *testing.T) {
 	rig.Slow(t)
+	t.Parallel()
 	c := etcdtest.New(t, etcdtest.WithMembers(3))
 	s := rig.Open(t, c.Config())
 	const d = 4 * time.Second
@@ -75,6 +76,7 @@ func TestCallsAvoidALeaderThatIsFarAway(t *testing.T) {
 
 func TestHoldsOutlastAFrozenLeader(t *testing.T) {
 	rig.Slow(t)
+	t.Parallel()
 	c, s := rig.StartThree(t)
 	var holds []*lease.Hold
 	for i := range 12 { // so that some are about to renew
@@ -145,6 +147,7 @@ func TestWriteToADeadLeaderIsNotWaitedOut(t *testing.T) {
 }
 
 func TestStatusAnswersWithinAShortDeadline(t *testing.T) {
+	t.Parallel()
 	c := etcdtest.New(t)
 	link, cfg := rig.OwnLink(t, c)
 	cfg.Endpoints = append(cfg.Endpoints, c.Config().Endpoints...)
@@ -158,6 +161,7 @@ func TestStatusAnswersWithinAShortDeadline(t *testing.T) {
 
 func TestStreamsThatRequireALeaderOutlastAMomentWithoutOne(t *testing.T) {
 	rig.Slow(t)
+	t.Parallel()
 	c, s := rig.StartThree(t)
 	cfg := c.Config()
 	cfg.Endpoints = cfg.Endpoints[1:2]

@@ -1,5 +1,5 @@
-// Package deadlines tests failover within a deadline. Its tests run one at a time, and
-// beside no other package, so that they have the machine.
+// Package deadlines tests failover within a deadline. It runs beside no other package,
+// and those of its tests that make load run one at a time, so that each has the machine.
 package deadlines
 
 import (

@@ -28,6 +28,13 @@ import (
 	"github.com/modrev-kv/modrev/store/mirror"
 )
 
+// startAlone is rig.Start for a test that takes all the CPU, and so must not run beside others.
+func startAlone(t *testing.T) (*etcdtest.Cluster, *store.Store) {
+	t.Helper()
+	c := etcdtest.New(t)
+	return c, rig.Open(t, c.Config())
+}
+
 func aboutTheSame(t *testing.T, what string, alone, beside int64) {
 	t.Helper()
 	t.Logf("%s: %d alone, %d beside the others", what, alone, beside)
@@ -68,7 +75,6 @@ func goodKeysSent(m proto.Message) int {
 }
 
 func TestRefusedAndCancelledGetsCostTheOthersLittle(t *testing.T) {
-	t.Parallel()
 	sent, cfg := rig.MeterOn(rig.AddUser(t, etcdtest.New(t, etcdtest.WithAuth()), "/app/"), goodKeysSent)
 	s := rig.Open(t, cfg)
 	work := func() {
@@ -95,7 +101,6 @@ func TestRefusedAndCancelledGetsCostTheOthersLittle(t *testing.T) {
 }
 
 func TestRefusedAndCancelledWritesCostTheOthersLittle(t *testing.T) {
-	t.Parallel()
 	sent, cfg := rig.MeterOn(rig.AddUser(t, etcdtest.New(t, etcdtest.WithAuth()), "/app/"), goodKeysSent)
 	s := rig.Open(t, cfg, store.WithSharedRevisions())
 	var keys atomic.Int64
@@ -121,7 +126,7 @@ func TestCallersThatRunOutOfTimeCostTheOthersFewCalls(t *testing.T) {
 	rig.Slow(t)
 	for _, combine := range []bool{false, true} {
 		t.Run(fmt.Sprint("combine=", combine), func(t *testing.T) {
-			_, s := rig.Start(t)
+			_, s := startAlone(t)
 			update := func(ctx context.Context, called func()) error {
 				return rig.Second(s.Update(ctx, "n", func(kv *mvccpb.KeyValue) (*store.Edit, error) {
 					called()
@@ -150,7 +155,7 @@ func TestCallersThatRunOutOfTimeCostTheOthersFewCalls(t *testing.T) {
 
 func TestCombineUnderDeadlinesWastesFewCalls(t *testing.T) {
 	rig.Slow(t)
-	_, s := rig.Start(t)
+	_, s := startAlone(t)
 	var calls atomic.Int64
 	stop := harass(t, 1000, func(ctx context.Context, _ int) {
 		ctx, cancel := context.WithTimeout(ctx, 100*time.Millisecond+rand.N(100*time.Millisecond))
@@ -195,7 +200,7 @@ func TestOversizedWatchIsRefusedAlone(t *testing.T) {
 
 func TestWatchesThatAreNotReadCostABacklogNothing(t *testing.T) {
 	rig.Slow(t)
-	c, _ := rig.Start(t)
+	c, _ := startAlone(t)
 	fetched, cfg := rig.MeterOn(c.Config(), func(m proto.Message) int {
 		if r, ok := m.(*pb.WatchResponse); ok && len(r.Events) > 0 && strings.HasPrefix(string(r.Events[0].Kv.Key), "/backlog/") {
 			return proto.Size(r)
@@ -233,7 +238,8 @@ func TestWatchesThatAreNotReadCostABacklogNothing(t *testing.T) {
 }
 
 func TestConsistentReadsWakeNoOtherWatch(t *testing.T) {
-	c, s := rig.Start(t)
+	rig.Slow(t)
+	c, s := startAlone(t)
 	m, writer, watches := rig.OpenMirror(t, s, ""), rig.Open(t, c.Config()), rig.Bulk(1000)
 	var woken atomic.Int64
 	for i := range watches {
@@ -377,7 +383,7 @@ func TestLeasesThatEtcdWillNotRenewCostTheOthersLittle(t *testing.T) {
 		return 0
 	})
 	s, root := rig.Open(t, cfg), rig.Open(t, c.Config())
-	const sessions, ttl = 20, 9 * time.Second
+	const sessions, renewals, ttl = 20, 8, 6 * time.Second
 	for i := range sessions + 3 {
 		session := rig.Must(s.NewSession(t.Context(), ttl))
 		if i%8 == 0 { // the user may not write this key, and so may not renew its lease
@@ -386,12 +392,12 @@ func TestLeasesThatEtcdWillNotRenewCostTheOthersLittle(t *testing.T) {
 			good.Store(int64(session.ID()), true)
 		}
 	}
-	rig.Eventually(t, "each has renewed four times", func() bool { return answered.Load() >= 4*sessions })
-	aboutTheSame(t, "renewals needed, and sent", 4*sessions, sent.Load())
+	rig.Eventually(t, "each has renewed that often", func() bool { return answered.Load() >= renewals*sessions })
+	aboutTheSame(t, "renewals needed, and sent", renewals*sessions, sent.Load())
 }
 
 func TestOddTTLsAndFailedPutsCostThePoolsOtherUsersNoLease(t *testing.T) {
-	c, _ := rig.Start(t)
+	c, _ := startAlone(t)
 	const ttl = 24 * time.Hour
 	grants, cfg := rig.MeterOn(c.Config(), func(m proto.Message) int {
 		if r, ok := m.(*pb.LeaseGrantRequest); ok && time.Duration(r.TTL)*time.Second < 2*ttl {

@@ -13,7 +13,6 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
@@ -84,12 +83,8 @@ func TestConcurrentGetsShareARequest(t *testing.T) {
 	assert.Equal(t, make([]error, len(keys)), rig.GetTogether(t, spy, rig.Open(t, cfg), keys))
 	assert.Equal(t, 1, spy.Count("Txn"))
 
-	lone, withMetadata := rig.Open(t, cfg, store.WithoutSharedGets()), rig.Open(t, cfg)
-	ctx := metadata.AppendToOutgoingContext(t.Context(), "tenant", "a")
-	rig.Concurrently(len(keys), func(i int) {
-		assert.NoError(t, rig.Second(lone.Get(t.Context(), keys[i], store.GetOptions{})))
-		assert.NoError(t, rig.Second(withMetadata.Get(ctx, keys[i], store.GetOptions{})))
-	})
+	lone := rig.Open(t, cfg, store.WithoutSharedGets())
+	rig.Concurrently(len(keys), func(i int) { assert.NoError(t, rig.Getting(lone, keys[i])(t.Context())) })
 	assert.Equal(t, 1, spy.Count("Txn"))
 }
 

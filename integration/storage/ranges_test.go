@@ -40,6 +40,7 @@ func TestRangeInATransactionHasItsOwnWrites(t *testing.T) {
 }
 
 func TestAnyChangeToARangeRunsItsTransactionAgain(t *testing.T) {
+	rig.Slow(t)
 	c, s := rig.Start(t)
 	for _, size := range []int{3, 33, 1000, 4095} {
 		prefix := fmt.Sprint("/", size, "/")

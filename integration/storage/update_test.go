@@ -172,6 +172,7 @@ func TestUpdateIsFairBetweenStores(t *testing.T) {
 }
 
 func TestFourStoresShareAHotKey(t *testing.T) {
+	rig.Slow(t)
 	c, _ := rig.Start(t)
 	stores := []*store.Store{rig.Open(t, c.Config()), rig.Open(t, c.Config()), rig.Open(t, c.Config()), rig.Open(t, c.Config())}
 	var done [4]atomic.Int64

@@ -38,9 +38,10 @@ func TestSmallEventsNeverComeInFragments(t *testing.T) {
 }
 
 func TestBacklogOfLargeValuesComesInBoundedMessages(t *testing.T) {
+	rig.Slow(t)
 	c, _ := rig.Start(t)
 	seen, cfg := rig.CountTraffic(c.Config())
-	keys := rig.Numbered("/k/", 40)
+	keys := rig.Numbered("/k/", 130) // over the limit for a distant etcd too, which a busy machine can resemble
 	rig.Fill(t, c, keys, 1<<20)
 	w := rig.WatchInBackground(t, rig.Open(t, cfg), "/k/", store.WatchOptions{AfterRevision: 1})
 	for _, key := range keys {

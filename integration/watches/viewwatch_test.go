@@ -93,6 +93,7 @@ func TestAThousandWatchersOfAViewCostOneWatchAndOneDecoding(t *testing.T) {
 }
 
 func TestStalledWatcherOfAViewDelaysNoOtherAndEndsCompacted(t *testing.T) {
+	rig.Slow(t)
 	_, s := rig.Start(t)
 	v, ctx := rig.ViewOfPods(t, s, rig.OpenMirror(t, s, ""), nil), rig.Within(t, rig.Patience)
 	stalled, quick := pull(t, v.Watch(ctx, mirror.WatchOptions[rig.Pod]{})), pull(t, v.Watch(ctx, mirror.WatchOptions[rig.Pod]{}))

@@ -2,6 +2,7 @@ package transact
 
 import (
 	"errors"
+	"flag"
 	"fmt"
 	"testing"
 	"testing/synctest"
@@ -23,6 +24,15 @@ import (
 	"github.com/modrev-kv/modrev/txn"
 )
 
+var longest = flag.Int("faults", 3, "in the longest sequence that is simulated; with -short, one fewer")
+
+func faults() int {
+	if testing.Short() {
+		return *longest - 1
+	}
+	return *longest
+}
+
 // copying is a transaction that makes the key "k" a copy of "from".
 type copying struct {
 	exists, readsK bool // "k" does, and the function reads it
@@ -32,10 +42,6 @@ type copying struct {
 }
 
 func TestNoSequenceOfFaultsMisleadsATransaction(t *testing.T) {
-	faults := 4
-	if testing.Short() {
-		faults = 2
-	}
 	for _, sc := range []copying{
 		{true, true, "k", true, 0}, {false, true, "from", true, 0}, {true, false, "from", true, 0}, {false, false, "k", false, 0},
 		{true, true, "from", true, 1}, {false, false, "from", true, flatKeys + 1},
@@ -44,7 +50,7 @@ func TestNoSequenceOfFaultsMisleadsATransaction(t *testing.T) {
 			t.Run(fmt.Sprintf("%+v/receipts=%v", sc, receipts != ""), func(t *testing.T) {
 				t.Parallel()
 				synctest.Test(t, func(t *testing.T) {
-					t.Log(model.Explore(faults-min(sc.beside, faults/4), func(run *model.Run) bool { return sc.simulate(t, run, receipts) }), "sequences")
+					t.Log(model.Explore(faults()-min(sc.beside, faults()/4), func(run *model.Run) bool { return sc.simulate(t, run, receipts) }), "sequences")
 				})
 			})
 		}

@@ -273,15 +273,11 @@ func TestWaiterWithoutADeadlineGivesUpOnlyInAnOutage(t *testing.T) {
 }
 
 func TestNoSequenceOfFaultsMisleadsACombinedCaller(t *testing.T) {
-	faults := 4
-	if testing.Short() {
-		faults = 2
-	}
 	for _, receipts := range []string{"", "/receipts/"} {
 		t.Run(fmt.Sprintf("receipts=%v", receipts != ""), func(t *testing.T) {
 			t.Parallel()
 			synctest.Test(t, func(t *testing.T) {
-				t.Log(model.Explore(faults, func(run *model.Run) bool { return simulate(t, run, receipts) }), "sequences")
+				t.Log(model.Explore(faults(), func(run *model.Run) bool { return simulate(t, run, receipts) }), "sequences")
 			})
 		})
 	}
