@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"path"
 	"slices"
 	"testing"
@@ -205,24 +204,47 @@ func TestCancelledSharedWriteGivesBackItsValue(t *testing.T) {
 }
 
 func TestSharedWritesTakeTTLsAndReceipts(t *testing.T) {
-	c, other := rig.Start(t)
-	link, cfg := rig.OwnLink(t, c)
-	spy, cfg := rig.SpyOn(cfg)
-	s := rig.Open(t, cfg, store.WithSharedRevisions(), store.WithReceipts(rig.ReceiptPrefix))
-	keys := rig.Numbered("/k/", 600)
-	rig.Concurrently(100, func(writer int) {
-		for i, key := range keys[6*writer:][:6] {
-			if writer%25 == 0 && i == 3 {
-				link.DropReply()
+	for name, open := range map[string]func(*testing.T, clientv3.Config, ...store.Option) *store.Store{
+		"across": rig.OpenAcross,
+		"all": func(t *testing.T, cfg clientv3.Config, opts ...store.Option) *store.Store {
+			return rig.Open(t, cfg, append(opts, store.WithSharedRevisions())...)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c, other := rig.Start(t)
+			link, cfg := rig.OwnLink(t, c)
+			spy, cfg := rig.SpyOn(cfg)
+			s, expiring := open(t, cfg, store.WithReceipts(rig.ReceiptPrefix)), store.PutOptions{TTL: time.Hour}
+			require.NoError(t, rig.Second(s.OptimisticPut(t.Context(), "/first", nil, 0, expiring)), "it fills the pool")
+
+			// together makes eight writes in one batch, and returns how many revisions they got.
+			together := func(name string, fault func()) int {
+				resume, revisions := jamWrites(t, spy, s), map[int64]bool{}
+				var puts [8]store.PutResponse
+				var done []<-chan error
+				for i := range puts {
+					done = append(done, rig.Queue(t.Context(), t, func(ctx context.Context) (err error) {
+						puts[i], err = s.OptimisticPut(ctx, fmt.Sprint("/", i, name), nil, 0, expiring)
+						return err
+					}))
+				}
+				fault()
+				resume()
+				for i := range puts {
+					require.NoError(t, rig.Receive(t, done[i]))
+					stored := rig.Get(t, other, fmt.Sprint("/", i, name))
+					assert.Equal(t, store.PutResponse{Succeeded: true, Revision: stored.ModRevision}, puts[i])
+					assert.NotZero(t, stored.Lease)
+					revisions[stored.ModRevision] = true
+				}
+				return len(revisions)
 			}
-			put, err := s.OptimisticPut(rig.Within(t, rig.Patience), key, nil, 0, store.PutOptions{TTL: time.Hour})
-			assert.NoError(t, err)
-			found, _ := other.Get(t.Context(), key, store.GetOptions{})
-			assert.Equal(t, store.PutResponse{Succeeded: true, Revision: found.KV.GetModRevision()}, put)
-			assert.NotZero(t, found.KV.GetLease())
-		}
-	})
-	assert.Greater(t, spy.LargestTxn(), 2)
+			assert.Less(t, together("/answered", func() {}), 8)
+			var dropped <-chan struct{}
+			together("/unanswered", func() { dropped = link.DropReply() })
+			rig.Receive(t, dropped)
+		})
+	}
 }
 
 func TestWritesShareARevisionOnlyAcrossGroups(t *testing.T) {
@@ -260,25 +282,4 @@ func TestWritesShareARevisionOnlyAcrossGroups(t *testing.T) {
 	} {
 		require.ErrorIs(t, rig.Second(store.Open(t.Context(), cfg, opts...)), store.ErrInvalid)
 	}
-}
-
-func TestSharingAcrossGroupsTakesTTLsAndReceipts(t *testing.T) {
-	c, _ := rig.Start(t)
-	spy, cfg := rig.SpyOn(c.Config())
-	s := rig.OpenAcross(t, cfg, store.WithReceipts(rig.ReceiptPrefix))
-	rig.Concurrently(128, func(writer int) {
-		for i := range 6 {
-			if writer%32 == 0 && i == 3 {
-				c.Members()[0].Link().DropReply()
-			}
-			put, err := s.OptimisticPut(rig.Within(t, rig.Patience), fmt.Sprintf("/k/%d/%d.%d", writer%8, writer, i), nil, 0, store.PutOptions{TTL: time.Hour})
-			assert.True(t, put.Succeeded, err)
-		}
-	})
-	seen := map[string]bool{}
-	for _, event := range rig.EtcdEvents(t, c, "/k/") {
-		seen[fmt.Sprint(path.Dir(string(event.Kv.Key)), "@", event.Kv.ModRevision)] = event.Kv.Lease != 0
-	}
-	assert.Equal(t, slices.Repeat([]bool{true}, 128*6), slices.Collect(maps.Values(seen)))
-	assert.Greater(t, spy.LargestTxn(), 2)
 }
