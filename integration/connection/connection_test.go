@@ -231,8 +231,10 @@ func TestFailoverCostsAMirrorNoList(t *testing.T) {
 	const keys, size = 500, 2000
 	rig.Fill(t, c, rig.Numbered("/m/", keys), size)
 	cfg, received := rig.CountBytes(c)
+	spy, cfg := rig.SpyOn(cfg)
 	s := rig.Open(t, cfg)
-	rig.Eventually(t, "all are healthy", func() bool { return rig.Healthy(t, s) == 3 })
+	// Only a connection that is older than the copy can vouch for it.
+	rig.Eventually(t, "each member has answered its first probe", func() bool { return spy.Count("Status") >= 3 })
 	c.Members()[0].Link().SetLatency(8 * time.Millisecond) // so that it leads, and does not get the watch
 	m := rig.OpenMirror(t, s, "")
 	for _, follower := range c.Members()[1:] {
