@@ -72,7 +72,7 @@ type Object[T any] struct {
 // Collection holds the objects of one resource. It is safe for concurrent use.
 type Collection[T any] struct {
 	store  *store.Store
-	cfg    Config[T]
+	cfg    *Config[T]
 	prefix string // ends in a slash
 	of     *object.Type[T]
 }
@@ -98,7 +98,7 @@ func New[T any](s *store.Store, cfg Config[T]) (*Collection[T], error) {
 		return nil, fmt.Errorf("resource %.256q: %w", cfg.Resource, err)
 	}
 	prefix := strings.TrimSuffix(cfg.Root, "/") + "/" + cfg.Resource + "/"
-	return &Collection[T]{store: s, cfg: cfg, prefix: prefix, of: object.NewType[T](cfg.Codec, cfg.Schema)}, nil
+	return &Collection[T]{store: s, cfg: &cfg, prefix: prefix, of: object.NewType[T](cfg.Codec, cfg.Schema)}, nil
 }
 
 func checkSegment(what, segment string) error {
