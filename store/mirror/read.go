@@ -63,10 +63,12 @@ func (m *Mirror) Get(ctx context.Context, key string, opts ReadOptions) (GetResp
 		return s, err
 	}}
 	if opts.Consistent {
-		// To ask for the revision takes a round trip, in which a lone reader can have the key itself.
-		held := m.current.Load().get(key)
-		ask.always = m.getting.Add(1) == 1 && (held == nil || len(held.value) < conn.LargeBytes)
 		defer m.getting.Add(-1)
+		if m.getting.Add(1) == 1 {
+			// To ask for the revision takes a round trip, in which a lone reader can have the key itself.
+			held := m.current.Load().get(key)
+			ask.always = held == nil || len(held.value) < conn.LargeBytes
+		}
 	}
 	s, state, err := m.read(ctx, key, opts, ask)
 	if err != nil {
