@@ -207,7 +207,8 @@ func TestSharedWritesTakeTTLsAndReceipts(t *testing.T) {
 	for name, open := range map[string]func(*testing.T, clientv3.Config, ...store.Option) *store.Store{
 		"across": rig.OpenAcross,
 		"all": func(t *testing.T, cfg clientv3.Config, opts ...store.Option) *store.Store {
-			return rig.Open(t, cfg, append(opts, store.WithSharedRevisions())...)
+			opts = append(opts, store.WithSharedRevisions())
+			return rig.Open(t, cfg, opts...)
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
