@@ -240,7 +240,7 @@ func TestWatchesThatAreNotReadCostABacklogNothing(t *testing.T) {
 func TestConsistentReadsWakeNoOtherWatch(t *testing.T) {
 	rig.Slow(t)
 	c, s := startAlone(t)
-	m, writer, watches := rig.OpenMirror(t, s, ""), rig.Open(t, c.Config()), rig.Bulk(1000)
+	m, writer, watches := rig.OpenMirror(t, s, ""), rig.Open(t, c.Config()), 1000
 	var woken atomic.Int64
 	for i := range watches {
 		items := s.Watch(t.Context(), fmt.Sprint("/idle/", i, "/"), store.WatchOptions{})

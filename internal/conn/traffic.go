@@ -50,10 +50,10 @@ func unaryTraffic(method string, request any, opts []grpc.CallOption) traffic {
 	if !strings.HasPrefix(method, "/etcdserverpb.") {
 		return traffic{kind: core.Local} // such as Lock, which blocks by design and outlasts an election
 	}
-	if effectOf(request) != changesNothing {
+	if effect := effectOf(request); effect != changesNothing {
 		t := writeTraffic(request)
 		for _, opt := range opts {
-			if patient, ok := opt.(Patient); ok && effectOf(request) == changesAgain {
+			if patient, ok := opt.(Patient); ok && effect == changesAgain {
 				t.patient, t.resendable = true, patient.Resendable
 			}
 		}
