@@ -219,13 +219,14 @@ func TestSharedWritesTakeTTLsAndReceipts(t *testing.T) {
 			require.NoError(t, rig.Second(s.OptimisticPut(t.Context(), "/first", nil, 0, expiring)), "it fills the pool")
 
 			// together makes eight writes in one batch, and returns how many revisions they got.
-			together := func(name string, fault func()) int {
+			together := func(round string, fault func()) int {
+				key := func(i int) string { return fmt.Sprint("/", i%4, round, i) } // two in each group
 				resume, revisions := jamWrites(t, spy, s), map[int64]bool{}
 				var puts [8]store.PutResponse
 				var done []<-chan error
 				for i := range puts {
 					done = append(done, rig.Queue(t.Context(), t, func(ctx context.Context) (err error) {
-						puts[i], err = s.OptimisticPut(ctx, fmt.Sprint("/", i, name), nil, 0, expiring)
+						puts[i], err = s.OptimisticPut(ctx, key(i), nil, 0, expiring)
 						return err
 					}))
 				}
@@ -233,9 +234,12 @@ func TestSharedWritesTakeTTLsAndReceipts(t *testing.T) {
 				resume()
 				for i := range puts {
 					require.NoError(t, rig.Receive(t, done[i]))
-					stored := rig.Get(t, other, fmt.Sprint("/", i, name))
+					stored := rig.Get(t, other, key(i))
 					assert.Equal(t, store.PutResponse{Succeeded: true, Revision: stored.ModRevision}, puts[i])
 					assert.NotZero(t, stored.Lease)
+					if name == "across" && i >= 4 {
+						assert.NotEqual(t, puts[i-4].Revision, puts[i].Revision, "they are of one group")
+					}
 					revisions[stored.ModRevision] = true
 				}
 				return len(revisions)
