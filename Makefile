@@ -9,6 +9,7 @@ SUBJECTS := $(addprefix ./integration/,faults connection client watches leases s
 # The race detector needs a C compiler. Without one, the tests run without it.
 RACE ?= $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 SOAK ?= 2m
+SEEDS ?= 20
 FUZZ ?= 20s
 COMPAT ?= 3.5.36 3.6.17
 KUBERNETES_COMPAT ?= v0.35.0 v0.36.0 v0.37.2
@@ -66,9 +67,10 @@ bench: ## modrev-bench and the other benchmarks; results in out/bench
 bench-apiserver: ## storage.Interface on modrev beside the stock one
 	cd $(CONTROLPLANE) && go test . -run '^$$' -bench . -benchtime 1x
 
-soak: ## deeper simulations, and the fault tests with fresh seeds, each for SOAK
+soak: ## deeper simulations, the comparisons with etcd's client on SEEDS fresh seeds, and the fault tests, each for SOAK
 	go test ./internal/transact -run NoSequence -faults 4
 	cd $(CONTROLPLANE) && go test $(RACE) . -run TestOwners -sequences 1000
+	go test ./integration/client -timeout 0 -run TestRandom -parallel 4 -seed $$(date +%s) -seeds $(SEEDS)
 	seed=$$(date +%s); for shared in false true; do \
 		go test $(RACE) ./integration/faults -v -timeout 0 -run TestFaults -parallel 8 \
 			-soak $(SOAK) -seed $$seed -shared=$$shared -failures $(CURDIR)/out/soak || exit 1; \

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -12,19 +13,21 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/modrev-kv/modrev/internal/client"
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/write"
 )
 
 // NewClient is clientv3.New, on a Store that the client's Close closes. A program that
-// calls it instead behaves as before, with the same error values, but fails over from a
-// sick member, and its Gets and watches share requests.
+// calls it instead gets the same replies and errors as before, but it fails over from a
+// sick member, and its concurrent Gets are sent in batches.
 //
 // With WithSharedRevisionsAcross, small writes share a transaction. With WithReceipts, a
 // write whose reply is lost is applied once, and gets the reply that etcd gave.
 //
-// A shared request has its callers' gRPC metadata, but not the values of their contexts. If
-// an interceptor in cfg.DialOptions needs those, use WithoutSharedGets.
+// The interceptors in cfg.DialOptions see each call once, with its caller's context.
+// Warnings, such as why an endpoint cannot be reached, go to cfg.Logger. Without that or
+// WithLogger, they go where etcd's client logs by default.
 //
 // Like clientv3.New, it waits for etcd only to sign in, or for RejectOldCluster.
 func NewClient(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
@@ -34,24 +37,41 @@ func NewClient(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
 	case cfg.Token != "" && cfg.Username+cfg.Password != "":
 		return nil, clientv3.ErrMutuallyExclusiveCfg
 	}
-	// The client follows the member list by itself, and outlives its Context.
-	storeConfig := cfg
-	storeConfig.AutoSyncInterval, storeConfig.Context = 0, nil
 	if signsIn := cfg.Username != "" && cfg.Password != ""; !signsIn && !cfg.RejectOldCluster {
 		opts = append(slices.Clip(opts), WithLazyConnect())
 	}
-	s, err := Open(client.WithoutGivingUp(cmp.Or(cfg.Context, context.Background())), storeConfig, opts...)
+	s, err := newStore(cfg, opts)
+	if err != nil {
+		return nil, fmt.Errorf("modrev: open: %w", err)
+	}
+	c, err := s.newClient(client.Backend{Config: cfg, Sharing: s.sharing(), Close: s.shutDown})
+	if err != nil {
+		s.shutDown()
+		return nil, err
+	}
+	if err = s.start(new(conn.ClientCall).Mark(cmp.Or(cfg.Context, context.Background()))); err == nil {
+		return c, nil
+	}
+	_ = c.Close()
 	switch {
 	case errors.Is(err, clientv3.ErrOldCluster) && cfg.RejectOldCluster:
 		return nil, clientv3.ErrOldCluster
 	case errors.Is(err, ErrInvalid):
-		return nil, err
-	case err != nil:
+		return nil, fmt.Errorf("modrev: open: %w", err)
+	default:
 		return nil, rpctypes.Error(fault.Original(err))
 	}
-	c, err := client.New(client.Backend{Parts: s.parts, Config: cfg, Sharing: s.sharing(), Open: s.ctx, Close: s.shutDown})
-	if err != nil {
-		s.shutDown()
+}
+
+// newClient makes a client on s, and sends the Store's warnings to its logger.
+func (s *Store) newClient(backend client.Backend) (*clientv3.Client, error) {
+	backend.Parts, backend.Open = s.parts, s.ctx
+	if cfg := &backend.Config; s.settings.log != nil && cfg.Logger == nil && cfg.LogConfig == nil {
+		cfg.Logger = zap.NewNop() // the program has said where it wants its warnings
+	}
+	c, err := client.New(backend)
+	if err == nil && s.warnings.SendTo(c) {
+		s.parts.Cluster.WarnAgain()
 	}
 	return c, err
 }
@@ -70,13 +90,13 @@ func (s *Store) Kubernetes() (*kubernetes.Client, error) {
 		return nil, annotateCall("kubernetes", ErrClosed)
 	}
 	cfg := s.cfg
-	cfg.Endpoints, cfg.Context, cfg.Logger = s.parts.Cluster.Endpoints(), s.ctx, cmp.Or(cfg.Logger, zap.NewNop())
+	cfg.Endpoints, cfg.Context = s.parts.Cluster.Endpoints(), s.ctx
 	if cfg.MaxCallRecvMsgSize > 0 && cfg.MaxCallSendMsgSize > cfg.MaxCallRecvMsgSize {
 		cfg.MaxCallSendMsgSize = cfg.MaxCallRecvMsgSize // a Store takes such limits, and clientv3 does not
 	}
 	// Its writes share a revision only across groups, which no watcher of one group can tell.
 	sharing := write.Options{Share: s.settings.group != nil, Group: s.settings.group}
-	c, err := client.New(client.Backend{Parts: s.parts, Config: cfg, Sharing: sharing, Open: s.ctx})
+	c, err := s.newClient(client.Backend{Config: cfg, Sharing: sharing})
 	if err != nil {
 		return nil, annotateCall("kubernetes", err)
 	}

@@ -47,7 +47,7 @@ func (s *Store) compactLoop() {
 		var err error
 		last, err = s.compactOnce(last)
 		if err != nil && s.ctx.Err() == nil {
-			s.settings.log.Warn("compaction failed", "error", err)
+			s.parts.Log.Warn("compaction failed", "error", err)
 		}
 	}
 }

@@ -62,7 +62,7 @@ func (s *Store) Pages(ctx context.Context, prefix string, opts ListOptions) iter
 			yield(opts.respond(prefix, read.Page{}, err))
 			return
 		}
-		pages := s.parts.Scanner.Pieces(ctx, query, 0)
+		pages := s.parts.Scanner.Pieces(ctx, query)
 		if opts.Limit > 0 {
 			pages = s.parts.Scanner.Pages(ctx, query, opts.Limit)
 		}

@@ -64,8 +64,10 @@ func WithSharedRevisionsAcross(group func(key string) string) Option {
 	}}
 }
 
-// WithoutSharedGets gives every Get a request of its own. Use it if an
-// interceptor in the dial options must see each caller's context.
+// WithoutSharedGets gives every Get a request of its own. Use it if a stats handler
+// in the dial options must see each caller's context, or if an interceptor must
+// see that of each of the Store's own Gets. The calls of etcd's client types pass
+// the interceptors one by one in any case.
 func WithoutSharedGets() Option {
 	return set(func(s *settings) { s.loneGets = true })
 }
@@ -126,7 +128,8 @@ func WithLogin(login func(context.Context) (Login, error)) Option {
 }
 
 // WithLogger reports changes of state, such as a member set aside or a lease
-// lost. Without it the Store is silent.
+// lost. Without it the Store is silent, unless it has a client from [NewClient] or
+// [Store.Kubernetes], which logs warnings where etcd's client would.
 func WithLogger(log *slog.Logger) Option {
 	return set(func(s *settings) { s.log = cmp.Or(log, s.log) })
 }

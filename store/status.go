@@ -108,13 +108,13 @@ func memberStatus(r conn.Report) MemberStatus {
 // checkVersions refuses a cluster that is known to have a member that is too old.
 func (s *Store) checkVersions(ctx context.Context) error {
 	if !s.settings.sharedRevisions && s.settings.group == nil && !s.cfg.RejectOldCluster {
-		return s.parts.Cluster.CheckVersions(conn.Supported)
+		return s.parts.Cluster.Require(conn.Progress)
 	}
 	if _, err := s.parts.Cluster.Reports(ctx); err != nil { // these users can wait for every member to tell
 		return err
 	}
 	if s.settings.sharedRevisions || s.settings.group != nil {
-		return s.parts.Cluster.CheckVersions(conn.SafeForSharing)
+		return s.parts.Cluster.Require(conn.Nesting)
 	}
-	return s.parts.Cluster.CheckVersions(conn.Supported)
+	return s.parts.Cluster.Require(conn.Progress)
 }

@@ -28,6 +28,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/modrev-kv/modrev/internal/client"
 	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/hidden"
@@ -49,6 +50,7 @@ type Store struct {
 	updater    *transact.Updater
 	transactor *transact.Transactor
 	pool       *leasing.Pool
+	warnings   client.Warnings
 
 	ctx       context.Context // ends when Close begins
 	stop      context.CancelFunc
@@ -69,20 +71,11 @@ type wiring = hidden.Field[parts.Parts]
 // LogConfig, MaxUnaryRetries and Backoff fields.
 func Open(ctx context.Context, cfg clientv3.Config, opts ...Option) (*Store, error) {
 	s, err := newStore(cfg, opts)
+	if err == nil {
+		err = s.start(ctx)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("modrev: open: %w", err)
-	}
-	if !s.settings.lazy {
-		if err = s.parts.Cluster.Await(ctx); err == nil {
-			err = s.checkVersions(ctx)
-		}
-		if err != nil {
-			s.shutDown()
-			return nil, fmt.Errorf("modrev: open: %w", err)
-		}
-	}
-	if s.settings.compactEvery > 0 {
-		s.workers.Go(s.compactLoop)
 	}
 	if cfg.Context != nil {
 		unhook := context.AfterFunc(cfg.Context, s.shutDown)
@@ -91,8 +84,23 @@ func Open(ctx context.Context, cfg clientv3.Config, opts ...Option) (*Store, err
 	return s, nil
 }
 
+// start waits for the cluster, unless the Store connects lazily. After an error the Store is closed.
+func (s *Store) start(ctx context.Context) (err error) {
+	if !s.settings.lazy {
+		if err = s.parts.Cluster.Await(ctx); err == nil {
+			err = s.checkVersions(ctx)
+		}
+	}
+	if err != nil {
+		s.shutDown()
+	} else if s.settings.compactEvery > 0 {
+		s.workers.Go(s.compactLoop)
+	}
+	return err
+}
+
 func newStore(cfg clientv3.Config, opts []Option) (*Store, error) {
-	s := &Store{cfg: cfg, settings: settings{log: slog.New(slog.DiscardHandler)}}
+	s := &Store{cfg: cfg}
 	for _, opt := range opts {
 		if opt.apply == nil {
 			continue
@@ -104,19 +112,25 @@ func newStore(cfg clientv3.Config, opts []Option) (*Store, error) {
 	if s.settings.sharedRevisions && s.settings.group != nil {
 		return nil, fault.Invalid("WithSharedRevisions excludes WithSharedRevisionsAcross")
 	}
-	cluster, err := conn.New(cfg, s.settings.login, s.settings.log)
+	log := slog.New(&s.warnings)
+	if s.settings.log != nil {
+		log = slog.New(slog.NewMultiHandler(s.settings.log.Handler(), &s.warnings))
+	}
+	cluster, err := conn.New(cfg, s.settings.login, log)
 	if err != nil {
 		return nil, err
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	p := hidden.Of(s)
-	p.Cluster, p.Log, p.Metrics = cluster, s.settings.log, telemetry.New(s.settings.meters)
+	p.Cluster, p.Log, p.Metrics = cluster, log, telemetry.New(s.settings.meters)
 	p.KV = pb.NewKVClient(conn.Retrying{ClientConnInterface: cluster})
 	p.Getter = read.NewGetter(cluster, p.Metrics, !s.settings.loneGets)
 	p.Scanner = read.NewScanner(p.KV, cluster.History(), cfg.MaxCallRecvMsgSize)
 	p.Watches = watch.NewHub(cluster, cluster.History(), cluster.RoundTrip, p.Metrics)
 	p.Leases = leasing.New(cluster, cluster.Proxied, s.ctx.Done())
-	p.Committer = write.NewCommitter(cluster, p.Leases, s.settings.receiptPrefix, p.Metrics)
+	p.Committer = write.NewCommitter(write.Config{
+		Conn: cluster, Nests: cluster.Nests, Leases: p.Leases, ReceiptPrefix: s.settings.receiptPrefix, Metrics: p.Metrics, Log: log,
+	})
 	s.parts, s.unobserve = p, p.Metrics.ObserveMembers(cluster.Health)
 	s.pool, s.updater = leasing.NewPool(p.Leases, p.Metrics), transact.New(p.Getter, s.writeForUpdate, s.ctx.Done())
 	s.transactor = &transact.Transactor{Parts: p, Sharing: s.sharing(), UseLease: s.pool.Use, Nests: cluster.Nests}

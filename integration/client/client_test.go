@@ -237,7 +237,7 @@ func TestClientSharesGetsWatchesAndRenewals(t *testing.T) {
 	keys := rig.Numbered("/k/", 100)
 	rig.Fill(t, c, keys, 10)
 	spy, cfg := rig.SpyOn(c.Config())
-	seen, cfg := rig.CountTraffic(cfg)
+	seen, cfg := rig.CountTraffic(rig.ViaGateway(t, cfg))
 	client := rig.NewClient(t, cfg)
 	require.NoError(t, rig.Second(client.Get(ctx, keys[0])))
 
@@ -279,7 +279,7 @@ func TestClientsWritesShareARevisionUnlessTheyJoinAnElection(t *testing.T) {
 	t.Parallel()
 	ctx := rig.Within(t, rig.Patience)
 	spy, cfg := rig.SpyOn(etcdtest.New(t).Config())
-	client := rig.NewClient(t, cfg, store.WithSharedRevisionsAcross(func(key string) string { return key }))
+	client := rig.NewClient(t, rig.ViaGateway(t, cfg), store.WithSharedRevisionsAcross(func(key string) string { return key }))
 	lease := rig.Must(client.Grant(ctx, 600)).ID
 	var jams atomic.Int64
 	revisions := func(write func(ctx context.Context, key string) (*pb.ResponseHeader, error)) int {
@@ -312,6 +312,14 @@ func TestClientsWritesShareARevisionUnlessTheyJoinAnElection(t *testing.T) {
 	}))
 }
 
+// revoked forgives what etcd answers if Revoke is sent again after its reply was lost.
+func revoked(err error) error {
+	if errors.Is(err, rpctypes.ErrLeaseNotFound) {
+		return nil
+	}
+	return err
+}
+
 func TestClientsRepeatableCallsOutlastAKilledLeader(t *testing.T) {
 	rig.Slow(t)
 	t.Parallel()
@@ -323,13 +331,13 @@ func TestClientsRepeatableCallsOutlastAKilledLeader(t *testing.T) {
 	}, func(ctx context.Context, _ int) error {
 		grant, err := client.Grant(ctx, 60)
 		if err == nil {
-			_, err = client.Revoke(ctx, grant.ID)
+			err = revoked(rig.Second(client.Revoke(ctx, grant.ID)))
 		}
 		return err
 	}, func(ctx context.Context, _ int) error {
 		session, err := concurrency.NewSession(client, concurrency.WithContext(ctx))
 		if err == nil {
-			err = session.Close()
+			err = revoked(session.Close())
 		}
 		return err
 	}, func(ctx context.Context, _ int) error {
@@ -358,12 +366,12 @@ func TestBlockedLockOutlastsAChangeOfLeader(t *testing.T) {
 func TestClientMarksEveryKindOfWriteWhoseReplyIsLost(t *testing.T) {
 	t.Parallel()
 	ctx := store.MarkUnknownOutcomes(rig.Within(t, rig.Patience))
-	client := rig.NewClient(t, rig.Intercept(etcdtest.New(t).Config(), func(method, _ string, call func() error) error {
+	client := rig.NewClient(t, rig.ViaGateway(t, rig.Intercept(etcdtest.New(t).Config(), func(method, _ string, call func() error) error {
 		if err := call(); err != nil || !strings.Contains(method, ".KV/") {
 			return err
 		}
 		return status.Error(codes.Unavailable, "the reply was lost")
-	}))
+	})))
 	require.ErrorIs(t, rig.Second(client.Put(ctx, "k", "")), store.ErrOutcomeUnknown)
 	require.ErrorIs(t, rig.Second(client.Delete(ctx, "k")), store.ErrOutcomeUnknown)
 	require.ErrorIs(t, rig.Second(client.Txn(ctx).Then(clientv3.OpPut("k", "")).Commit()), store.ErrOutcomeUnknown)

@@ -139,8 +139,6 @@ func TestKubernetesClientUsesTheStoresConnection(t *testing.T) {
 	spy, cfg := rig.SpyOn(c.Config())
 	s := rig.Open(t, cfg)
 	client, ctx := rig.KubernetesClient(t, s), rig.Within(t, rig.Patience)
-	keys := rig.Numbered("/p/", 300)
-	rig.Fill(t, c, keys, 1)
 
 	events := client.Watch(ctx, "/w", clientv3.WithCreatedNotify())
 	rig.Receive(t, events)
@@ -153,15 +151,6 @@ func TestKubernetesClientUsesTheStoresConnection(t *testing.T) {
 	assert.Len(t, rig.Receive(t, events).Events, 1)
 	assert.Equal(t, 1, spy.Count("Put"))
 
-	for _, limit := range []int64{0, 7} {
-		stream, err := client.GetStream(ctx, "/p/", clientv3.WithPrefix(), clientv3.WithLimit(limit))
-		require.NoError(t, err)
-		got, err := clientv3.GetStreamToGetResponse(stream)
-		require.NoError(t, err)
-		want, err := client.KV.Get(ctx, "/p/", clientv3.WithPrefix(), clientv3.WithLimit(limit))
-		require.NoError(t, err)
-		assert.Equal(t, (*pb.RangeResponse)(want).String(), (*pb.RangeResponse)(got).String())
-	}
 	status, err := client.Status(ctx, client.Endpoints()[0])
 	require.NoError(t, err)
 	assert.True(t, strings.HasPrefix(status.Version, "3."))
@@ -181,24 +170,6 @@ func TestClosingTheClientEndsItsRetries(t *testing.T) {
 	})
 	require.NoError(t, client.Close())
 	require.ErrorContains(t, rig.Receive(t, writing), "connection is closing")
-}
-
-func TestLimitedStreamComesInBoundedChunks(t *testing.T) {
-	c, _ := rig.Start(t)
-	keys := rig.Numbered("/p/", 60)
-	rig.Fill(t, c, keys, 20<<10)
-	cfg := c.Config()
-	cfg.MaxCallRecvMsgSize = 256 << 10 // stands in for the bound of 16 MiB
-	chunks, err := rig.KubernetesClient(t, rig.Open(t, cfg)).GetStream(t.Context(), "/p/", clientv3.WithPrefix(), clientv3.WithLimit(50))
-	require.NoError(t, err)
-	var got []string
-	for chunk := range chunks {
-		require.NoError(t, chunk.Err())
-		assert.Less(t, len(chunk.Kvs)*20<<10, cfg.MaxCallRecvMsgSize)
-		got = append(got, rig.KeysOf(chunk.Kvs)...)
-		assert.Equal(t, len(got) == 50, chunk.More && chunk.Count == 60 && chunk.Header != nil, "only the last chunk has these")
-	}
-	assert.Equal(t, keys[:50], got)
 }
 
 func TestClosingTheClientEndsItsReads(t *testing.T) {

@@ -73,7 +73,7 @@ func TestRebuiltReplyIsTheOneThatEtcdGave(t *testing.T) {
 			}
 			return err
 		}))
-	client, random, rebuilt, unknown := rig.NewClient(t, cfg, store.WithReceipts(rig.ReceiptPrefix)), rand.New(rand.NewPCG(5, 5)), 0, 0
+	client, random, rebuilt, unknown := rig.NewClient(t, rig.ViaGateway(t, cfg), store.WithReceipts(rig.ReceiptPrefix)), rand.New(rand.NewPCG(5, 5)), 0, 0
 	for i := range rig.Bulk(500) {
 		op := clientv3.OpTxn(nil, []clientv3.Op{randomTxn(random, 1), clientv3.OpPut("/written", "")}, nil)
 		lost = nil

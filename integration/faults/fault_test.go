@@ -31,14 +31,13 @@ import (
 )
 
 var (
-	seed      = flag.Uint64("seed", 1, "seed of the first round of faults")
 	soak      = flag.Duration("soak", 0, "repeat each fault test, with the following seeds, for this long")
 	artifacts = flag.String("failures", os.TempDir(), "where to save the seed and picture of a failure")
 )
 
 // rounds runs test once, or with -soak until the time is up or a round fails.
 func rounds(t *testing.T, test func(t *testing.T, seed uint64)) {
-	for seed, began := *seed, time.Now(); ; seed++ {
+	for seed, began := rig.Seed(), time.Now(); ; seed++ {
 		if !t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) { test(t, seed) }) {
 			note := fmt.Sprintf("go test ./integration/faults -run '%s' -seed=%d -shared=%v\n", t.Name(), seed, *rig.Shared)
 			assert.NoError(t, os.WriteFile(failureFile(t, seed, "txt"), []byte(note), 0o600))

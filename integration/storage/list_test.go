@@ -107,7 +107,7 @@ func TestPagingWorkGrowsLinearly(t *testing.T) {
 	})
 	t.Run("Kubernetes", func(t *testing.T) {
 		spy, cfg := rig.SpyOn(c.Config())
-		client := rig.KubernetesClient(t, rig.Open(t, cfg))
+		client := rig.KubernetesClient(t, rig.Open(t, rig.ViaGateway(t, cfg)))
 		var got []string
 		for opts := (kubernetes.ListOptions{Limit: limit}); len(got) < len(keys); {
 			page, err := client.Kubernetes.List(t.Context(), "/p/", opts)

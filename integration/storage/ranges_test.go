@@ -227,3 +227,19 @@ func TestBlindTransactionTakesOneRequestAndKeepsLeases(t *testing.T) {
 	assert.EqualValues(t, lease, rig.Get(t, s, "leased").Lease)
 	assert.NotNil(t, rig.Get(t, s, "new"))
 }
+
+func TestKeyBeyondARangeThatHasGrownTooLargeIsStillFound(t *testing.T) {
+	c, s := rig.Start(t)
+	keys, runs := rig.Numbered("/k/", 4200), 0
+	rig.Fill(t, c, keys[:10], 1)
+	require.NoError(t, rig.Second(rig.Transact(t, s, func(tx *store.Tx) error {
+		if runs++; runs == 1 {
+			assert.EqualValues(t, 10, rig.Must(tx.Count("/k/")))
+			rig.Fill(t, c, keys[10:], 1)
+		} else {
+			assert.NotNil(t, rig.Must(tx.Get(keys[len(keys)-1])))
+		}
+		return tx.Write("/written", store.Edit{})
+	})))
+	assert.Equal(t, 2, runs)
+}

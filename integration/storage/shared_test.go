@@ -265,8 +265,10 @@ func TestWritesShareARevisionOnlyAcrossGroups(t *testing.T) {
 	slices.Sort(revisions)
 	assert.Len(t, slices.Compact(revisions), 3)
 
-	client := rig.KubernetesClient(t, s)
-	resume := jamWrites(t, spy, s)
+	client := rig.KubernetesClient(t, rig.OpenAcross(t, rig.ViaGateway(t, cfg)))
+	require.NoError(t, rig.Second(client.Put(t.Context(), "/first", "")))
+	resume := spy.Jam(t, func(i int) { _, _ = client.Put(t.Context(), fmt.Sprint("/", i, "/jam"), "") })
+	rig.Lasting(t.Context(), time.Second) // after which the Store takes etcd for stalled, and queues what follows
 	var puts [2]kubernetes.PutResponse
 	var done []<-chan error
 	for i, key := range []string{"/pods/k", "/nodes/k"} {

@@ -56,12 +56,12 @@ type Queues[Q, R any] struct {
 	spare   sync.Pool // of calls that have been answered
 }
 
-// queue has the calls of one scope. It is dropped when the last of them returns, except for the
-// empty scope, which most calls have: what that queue has learnt of etcd's pace is worth keeping.
+// queue has the calls of one scope. It is dropped when the last of them returns, unless the
+// scope has no metadata, as is so for most calls: what that queue has learnt of etcd's pace is worth keeping.
 type queue[Q, R any] struct {
 	*Queues[Q, R]
 	scope   conn.Scope
-	callers int // that are in Do; not counted down for the empty scope
+	callers int // that are in Do; not counted down for a scope without metadata
 	screen  screen
 	pace    pace
 	waiting []*call[Q, R] // oldest first
@@ -99,7 +99,7 @@ type flight struct {
 // Do makes one attempt at request, in a batch or alone.
 func (qs *Queues[Q, R]) Do(ctx context.Context, request Q) (reply R, err error) {
 	q, now := qs.lockQueue(conn.ScopeOf(ctx)), time.Now()
-	if q.scope != "" {
+	if q.scope.HasMetadata() {
 		defer q.leave()
 	}
 	// There are three ways to go: alone because etcd might refuse the request, alone because

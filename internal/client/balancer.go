@@ -1,13 +1,15 @@
 package client
 
 import (
-	"slices"
+	"sync"
+	"sync/atomic"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/balancer"
 	"google.golang.org/grpc/balancer/base"
-	"google.golang.org/grpc/credentials"
-	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/balancer/roundrobin"
+
+	"github.com/modrev-kv/modrev/internal/conn"
 )
 
 // The balancer of a gRPC connection learns of its addresses and of its closing, and says
@@ -18,75 +20,91 @@ const balancerName = "modrev_client"
 
 func init() { balancer.Register(builder{}) }
 
-func (b *bridge) balancerOptions() []grpc.DialOption {
-	return []grpc.DialOption{
-		grpc.WithDisableServiceConfig(), // clientv3's asks for round robin
-		grpc.WithDefaultServiceConfig(`{"loadBalancingConfig":[{"` + balancerName + `":{}}]}`),
-		grpc.WithIdleTimeout(0), // an idle connection closes its balancer
-		grpc.WithTransportCredentials(carrier{insecure.NewCredentials(), b}),
-	}
+var balancerOptions = []grpc.DialOption{
+	grpc.WithDisableServiceConfig(), // clientv3's asks for round robin
+	grpc.WithDefaultServiceConfig(`{"loadBalancingConfig":[{"` + balancerName + `":{}}]}`),
+	grpc.WithIdleTimeout(0), // an idle connection closes its balancer
 }
 
-// carrier takes a bridge to its balancer. Builders are global, and the credentials are the
-// one value of ours that gRPC hands to them.
-type carrier struct {
-	credentials.TransportCredentials
-	bridge *bridge
-}
+// starting holds each bridge whose balancer is about to be built, by its connection's target. gRPC's
+// builders are global, and this is how one finds its bridge.
+var starting sync.Map
 
-func (c carrier) Clone() credentials.TransportCredentials { return c }
+// startBalancer builds the balancer of the shell's connection.
+func (b *bridge) startBalancer() {
+	cc := b.shell.ActiveConnection()
+	starting.Store(cc.CanonicalTarget(), b)
+	cc.Connect()
+}
 
 type builder struct{}
 
 func (builder) Name() string { return balancerName }
 
+// Build gives a connection that the shell dials later the balancer that it has on etcd's client.
 func (builder) Build(cc balancer.ClientConn, opts balancer.BuildOptions) balancer.Balancer {
-	b := opts.DialCreds.(carrier).bridge
-	report := func() (changed <-chan struct{}) {
-		state, changed := b.Cluster.State()
-		cc.UpdateState(balancer.State{ConnectivityState: state, Picker: base.NewErrPicker(errClosed)}) // no call gets that far
-		return changed
+	b, isShell := starting.LoadAndDelete(opts.Target.String())
+	if !isShell {
+		return balancer.Get(roundrobin.Name).Build(cc, opts)
 	}
-	go func(changed <-chan struct{}) {
-		for {
-			select {
-			case <-changed:
-				changed = report()
-			case <-b.open.Done():
-				return
-			}
-		}
-	}(report())
-	return &storeBalancer{bridge: b}
+	return &storeBalancer{bridge: b.(*bridge), cc: cc}
 }
 
 type storeBalancer struct {
-	bridge  *bridge
-	started bool // it has had the first endpoints, which are the Store's
+	*bridge
+	cc      balancer.ClientConn
+	started bool                     // it has had the first endpoints, which are the Store's
+	showing atomic.Pointer[[]string] // the endpoints that follow is giving to the shell, or nil
 }
 
 // UpdateClientConnState is called by the shell's SetEndpoints, which waits for it.
 func (s *storeBalancer) UpdateClientConnState(state balancer.ClientConnState) error {
 	if !s.started {
 		s.started = true
+		_, synced := s.Cluster.Listed()
+		go s.follow(s.reportState(), synced)
 		return nil
 	}
 	var addresses []string
-	if cfg := s.bridge.Config; cfg.AutoSyncInterval > 0 {
-		addresses = slices.Clone(cfg.Endpoints) // the members' own URLs may be out of reach
-	}
 	for _, endpoint := range state.ResolverState.Endpoints {
 		addresses = append(addresses, endpoint.Addresses[0].Addr)
 	}
-	s.bridge.Cluster.SetEndpoints(addresses)
+	if ours := s.showing.Load(); ours == nil || !conn.SameEndpoints(*ours, addresses) {
+		s.Cluster.SetEndpoints(addresses)
+	}
 	return nil
+}
+
+// follow shows the Store's state and its synced endpoints on the shell, until that is closed.
+func (s *storeBalancer) follow(stateChanged, synced <-chan struct{}) {
+	for {
+		select {
+		case <-stateChanged:
+			stateChanged = s.reportState()
+		case <-synced:
+			var urls []string
+			if urls, synced = s.Cluster.Listed(); len(urls) > 0 {
+				s.showing.Store(&urls)
+				s.shell.SetEndpoints(urls...)
+				s.showing.Store(nil)
+			}
+		case <-s.open.Done():
+			return
+		}
+	}
+}
+
+func (s *storeBalancer) reportState() (changed <-chan struct{}) {
+	state, changed := s.Cluster.State()
+	s.cc.UpdateState(balancer.State{ConnectivityState: state, Picker: base.NewErrPicker(errClosed)}) // no call gets that far
+	return changed
 }
 
 // Close is called by the shell's Close, which waits for it.
 func (s *storeBalancer) Close() {
-	s.bridge.stop()
-	if s.bridge.Close != nil {
-		s.bridge.Close()
+	s.stop()
+	if s.Backend.Close != nil {
+		s.Backend.Close()
 	}
 }
 

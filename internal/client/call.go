@@ -3,14 +3,11 @@ package client
 import (
 	"context"
 	"errors"
-	"math"
-	"slices"
-	"time"
+	"reflect"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/status"
 
 	"github.com/modrev-kv/modrev/internal/conn"
@@ -21,64 +18,42 @@ import (
 
 var errClosed = status.Error(codes.Canceled, "grpc: the client connection is closing")
 
+// failFast describes a call that is made on the shell's connection without grpc.WaitForReady.
+// clientv3 makes none, and does not retry those that a program makes.
+var failFast = &conn.ClientCall{FailFast: true, MaxAttempts: 1}
+
 // options are what a call's gRPC options ask for.
 type options struct {
-	waitForReady bool
+	call *conn.ClientCall
 	// own says that the call needs a request of its own, for example to get its trailer.
 	own bool
 }
 
-func (b *bridge) readOptions(opts []grpc.CallOption) (o options) {
+func (b *bridge) readOptions(opts []grpc.CallOption) options {
+	o := options{call: failFast}
 	sendLimit, receiveLimit := conn.MessageLimits(b.Config)
 	send, receive := sendLimit, receiveLimit
 	for _, opt := range opts {
 		switch opt := opt.(type) {
 		case grpc.FailFastCallOption:
-			o.waitForReady = !opt.FailFast
+			if o.call = b.waiting; opt.FailFast {
+				o.call = failFast
+			}
 		case grpc.MaxSendMsgSizeCallOption:
 			send = opt.MaxSendMsgSize
 		case grpc.MaxRecvMsgSizeCallOption:
 			receive = opt.MaxRecvMsgSize
-		case grpc.HeaderCallOption, grpc.TrailerCallOption, grpc.PeerCallOption, grpc.PerRPCCredsCallOption, grpc.OnFinishCallOption:
-			o.own = true
+		case grpc.StaticMethodCallOption:
+		default:
+			// Only gRPC's own options change a request. Any other is meant for an interceptor.
+			o.own = o.own || reflect.TypeOf(opt).PkgPath() == grpcPackage
 		}
 	}
 	o.own = o.own || send != sendLimit || receive != receiveLimit
 	return o
 }
 
-// forStore returns opts without WaitForReady: the Store replaces a lost connection, so
-// waiting for that one would be in vain.
-func forStore(opts []grpc.CallOption) []grpc.CallOption {
-	return append(slices.Clip(opts), grpc.WaitForReady(false))
-}
-
-// admit refuses a call that gRPC would not start.
-func (b *bridge) admit(o options) error {
-	if b.open.Err() != nil {
-		return errClosed
-	}
-	if state, _ := b.Cluster.State(); state == connectivity.TransientFailure && !o.waitForReady {
-		return status.Error(codes.Unavailable, "no etcd member can be reached")
-	}
-	return nil
-}
-
-// distant has a deadline that never comes. The Store gives up on a call without a deadline
-// after 30 seconds, and etcd's client does not.
-type distant struct{ context.Context }
-
-var distantDeadline = time.Now().Add(math.MaxInt64 / 4)
-
-func (distant) Deadline() (time.Time, bool) { return distantDeadline, true }
-
-// WithoutGivingUp returns ctx with a deadline, if need be one that never comes.
-func WithoutGivingUp(ctx context.Context) context.Context {
-	if _, ok := ctx.Deadline(); ok {
-		return ctx
-	}
-	return distant{ctx}
-}
+var grpcPackage = reflect.TypeFor[grpc.EmptyCallOption]().PkgPath()
 
 // whileOpen returns a context that also ends when the client is closed.
 func (b *bridge) whileOpen(ctx context.Context) (context.Context, context.CancelFunc) {
@@ -115,24 +90,14 @@ func asGRPC(ctx context.Context, err error) error {
 	switch {
 	case ended && fault.ContextErr(ctx) != nil:
 		<-ctx.Done() // clientv3 asks ctx.Err, which can be a moment behind the deadline
+		// As in gRPC, the message says what the call was waiting for.
+		if failure, ok := errors.AsType[*fault.Error](err); ok && failure.Own {
+			return status.Errorf(status.FromContextError(ctx.Err()).Code(), "%v: %s", ctx.Err(), rpctypes.ErrorDesc(failure.Cause))
+		}
 		return status.FromContextError(ctx.Err()).Err()
 	case errors.Is(original, context.Canceled), errors.Is(err, fault.ErrClosed):
 		return errClosed
 	default:
 		return original
 	}
-}
-
-func (b *bridge) invokeDirect(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, next grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-	bound, cancel := b.whileOpen(ctx)
-	defer cancel()
-	return asGRPC(ctx, b.Cluster.Direct(bound, func(ctx context.Context) error { return next(ctx, method, request, reply, cc, opts...) }))
-}
-
-func (b *bridge) newDirectStream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, next grpc.Streamer, opts ...grpc.CallOption) (stream grpc.ClientStream, err error) {
-	err = b.Cluster.Direct(ctx, func(ctx context.Context) error {
-		stream, err = next(ctx, desc, cc, method, opts...)
-		return err
-	})
-	return stream, asGRPC(ctx, err)
 }

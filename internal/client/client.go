@@ -1,24 +1,41 @@
 // Package client puts etcd's own client type on a Store.
 //
-// The client is a real one from clientv3.New, called the shell here. Two gRPC interceptors
-// take every call off its connection, and hand it to the part of the Store that serves that
-// type of request: unary.go has the choice. Streams of watches, renewals and ranges are
-// answered in this process, from the Store's own streams. The shell's connection is never
-// dialled: balancer.go stands in for the network.
+// The client is a real one from clientv3.New, called the shell here, with the user's dial options.
+// A call on it goes this way:
 //
-// clientv3.NewCtxClient would be plainer, but has no endpoints and no connection.
+//	clientv3 -> the user's interceptors -> our interceptor -> a fast path, or unchanged -> package conn -> etcd
+//
+// Our interceptor is the innermost, and does not hand the call back to gRPC. unary.go and stream.go
+// decide how it reaches etcd. The shell's own connection is therefore never dialled, and balancer.go
+// stands in for the network.
+//
+// The shell also dials single members, for Status, Defragment, HashKV and Dial. Those connections
+// are real, and direct.go only adds the Store's token to their calls.
+//
+// clientv3.NewCtxClient would be plainer, but has no endpoints and no connection. What this package
+// assumes of clientv3 and gRPC is pinned in shell_test.go.
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
+	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"go.etcd.io/etcd/api/v3/version"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/parts"
 	"github.com/modrev-kv/modrev/internal/write"
 )
+
+// clientv3's defaults for MaxUnaryRetries, BackoffWaitBetween and BackoffJitterFraction.
+const defaultAttempts, defaultPause, defaultJitter = 100, 25 * time.Millisecond, 0.1
 
 // Backend is what a client needs of a Store.
 type Backend struct {
@@ -36,47 +53,41 @@ type Backend struct {
 // bridge joins a shell to a Store.
 type bridge struct {
 	Backend
-	open context.Context // ends when the client or the Store is closed
-	stop context.CancelFunc
+	shell   *clientv3.Client
+	waiting *conn.ClientCall // describes the calls that wait for a member, as all of clientv3's do
+	open    context.Context  // ends when the client or the Store is closed
+	stop    context.CancelFunc
 }
 
 // New returns a client on backend.
 func New(backend Backend) (*clientv3.Client, error) {
 	b, cfg := &bridge{Backend: backend}, backend.Config
-	b.open, b.stop = context.WithCancel(b.Open)
+	b.waiting = &conn.ClientCall{
+		MaxAttempts: cmp.Or(cfg.MaxUnaryRetries, defaultAttempts),
+		Pause:       cmp.Or(max(cfg.BackoffWaitBetween, 0), defaultPause), Jitter: cmp.Or(max(cfg.BackoffJitterFraction, 0), defaultJitter),
+	}
 
-	// clientv3 dials every connection with the same options. The first is the shell's own.
-	// Later ones go to one member, for Status, Defragment, HashKV or Dial, and work as on
-	// etcd's client, with the Store's token.
-	var flip []func()
-	add := func(first, later grpc.DialOption) {
-		option := &struct{ grpc.DialOption }{first}
-		cfg.DialOptions, flip = append(cfg.DialOptions, option), append(flip, func() { option.DialOption = later })
-	}
-	cfg.DialOptions = nil
-	add(grpc.WithStreamInterceptor(b.newStream), grpc.WithStreamInterceptor(passStream))
-	for _, option := range b.Config.DialOptions {
-		add(grpc.EmptyDialOption{}, option)
-	}
-	add(grpc.WithUnaryInterceptor(b.invoke), grpc.WithChainUnaryInterceptor(b.invokeDirect))
-	add(grpc.EmptyDialOption{}, grpc.WithChainStreamInterceptor(b.newDirectStream))
-	for _, option := range b.balancerOptions() {
-		add(option, grpc.EmptyDialOption{})
-	}
-	// The Store signs in and checks versions, so the shell must do neither.
-	cfg.Username, cfg.Password, cfg.Token, cfg.RejectOldCluster = "", "", "", false
+	// gRPC has one place for an outermost interceptor, where clientv3 puts one that retries and signs
+	// in. Ours replaces that, and one of the user's replaces ours, as it would on etcd's client.
+	cfg.DialOptions = slices.Concat(
+		[]grpc.DialOption{grpc.WithUnaryInterceptor(b.beginCall), grpc.WithStreamInterceptor(b.beginStream)},
+		cfg.DialOptions,
+		[]grpc.DialOption{grpc.WithChainUnaryInterceptor(b.invoke), grpc.WithChainStreamInterceptor(b.newStream)},
+		balancerOptions)
+	// The Store signs in, checks versions and follows the member list, so the shell must not.
+	cfg.Username, cfg.Password, cfg.Token, cfg.RejectOldCluster, cfg.AutoSyncInterval = "", "", "", false, 0
 	shell, err := clientv3.New(cfg)
 	if err != nil {
-		b.stop()
 		return nil, err
 	}
-	for _, toLater := range flip {
-		toLater()
-	}
 	shell.Username, shell.Password, shell.Token = b.Config.Username, b.Config.Password, b.Config.Token
-	cc, watcher, lessor := shell.ActiveConnection(), shell.Watcher, shell.Lease
-	cc.Connect()        // which starts the balancer
+	b.shell = shell
+	b.open, b.stop = context.WithCancel(b.Open)
+	context.AfterFunc(b.open, b.Cluster.FollowLogin(shell))
+	b.startBalancer()
+
 	if b.Close == nil { // a program may close only the Store
+		cc, watcher, lessor := shell.ActiveConnection(), shell.Watcher, shell.Lease
 		unhook := context.AfterFunc(b.Open, func() { _ = errors.Join(watcher.Close(), lessor.Close(), cc.Close()) })
 		context.AfterFunc(shell.Ctx(), func() {
 			if b.Open.Err() == nil {
@@ -87,7 +98,19 @@ func New(backend Backend) (*clientv3.Client, error) {
 	return shell, nil
 }
 
-// passStream replaces clientv3's interceptor, which would sign in for each stream.
-func passStream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, next grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	return next(ctx, desc, cc, method, opts...)
+func (b *bridge) beginCall(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, next grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	return next(b.withVersion(ctx), method, request, reply, cc, opts...)
+}
+
+func (b *bridge) beginStream(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, next grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	return next(b.withVersion(ctx), desc, cc, method, opts...)
+}
+
+// withVersion adds the header that chained interceptors see on etcd's client. Package conn adds it
+// to each request anyway, so a client that can have no interceptors is spared the work.
+func (b *bridge) withVersion(ctx context.Context) context.Context {
+	if len(b.Config.DialOptions) == 0 {
+		return ctx
+	}
+	return metadata.AppendToOutgoingContext(ctx, rpctypes.MetadataClientAPIVersionKey, version.APIVersion)
 }

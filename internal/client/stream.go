@@ -4,49 +4,56 @@ import (
 	"context"
 	"errors"
 	"io"
-	"time"
+	"sync"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
-	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/modrev-kv/modrev/internal/conn"
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// newStream is the shell's stream interceptor.
-func (b *bridge) newStream(caller context.Context, desc *grpc.StreamDesc, _ *grpc.ClientConn, method string, _ grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	o := b.readOptions(opts)
-	if err := b.admit(o); err != nil {
-		return nil, err
+// newStream is the shell's innermost stream interceptor.
+func (b *bridge) newStream(caller context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, next grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	if cc != b.shell.ActiveConnection() {
+		return b.newDirectStream(caller, desc, cc, method, next, opts)
+	}
+	if b.open.Err() != nil {
+		return nil, errClosed
 	}
 	if err := caller.Err(); err != nil {
 		return nil, asGRPC(caller, err)
 	}
-	s := streamContext{caller: caller}
-	s.ctx, s.end = context.WithCancelCause(caller)
-	unhook := context.AfterFunc(b.open, func() { s.end(errClosed) })
-	context.AfterFunc(s.ctx, func() { unhook() })
-	switch {
-	case o.own:
-	case method == pb.Watch_Watch_FullMethodName:
-		return b.newWatchStream(s), nil
-	case method == pb.Lease_LeaseKeepAlive_FullMethodName:
-		return b.newRenewalStream(s), nil
-	case method == pb.KV_RangeStream_FullMethodName:
-		return b.newRangeStream(s), nil
+	life := streamContext{caller: caller}
+	life.ctx, life.end = context.WithCancelCause(b.readOptions(opts).call.Mark(caller))
+	unhook := context.AfterFunc(b.open, func() { life.end(errClosed) })
+	context.AfterFunc(life.ctx, func() { unhook() })
+	if method == pb.Watch_Watch_FullMethodName {
+		return b.newWatchStream(life), nil
 	}
-	remote := &remoteStream{streamContext: s}
-	err := conn.Unbounded.Do(s.ctx, func() (err error) {
-		remote.ClientStream, err = b.Cluster.NewStream(s.ctx, desc, method, forStore(opts)...)
-		return err
-	})
-	if err != nil {
+	s := &forwardedStream{streamContext: life, harmless: harmlessToRepeat[method], policy: conn.Bounded}
+	if method == pb.Maintenance_Snapshot_FullMethodName {
+		s.policy = conn.Unbounded // as on etcd's client
+	}
+	s.open = func() error {
+		return conn.Unbounded.Do(s.ctx, func() error {
+			stream, err := b.Cluster.NewStream(s.ctx, desc, method, opts...)
+			if err == nil {
+				s.stream = stream
+			}
+			return err
+		})
+	}
+	if err := s.open(); err != nil {
 		return nil, s.fail(err)
 	}
-	return remote, nil
+	return s, nil
+}
+
+var harmlessToRepeat = map[string]bool{
+	pb.KV_RangeStream_FullMethodName: true, pb.Maintenance_Snapshot_FullMethodName: true, pb.Lease_LeaseKeepAlive_FullMethodName: true,
 }
 
 // streamContext is the lifetime of a stream.
@@ -55,6 +62,9 @@ type streamContext struct {
 	ctx    context.Context // also ends when the stream does, or the client is closed
 	end    context.CancelCauseFunc
 }
+
+// Context implements grpc.ClientStream.
+func (s streamContext) Context() context.Context { return s.ctx }
 
 // fail ends the stream for err, unless it has ended, and returns the error for its caller.
 func (s streamContext) fail(err error) error {
@@ -67,83 +77,91 @@ func (s streamContext) fail(err error) error {
 	return asGRPC(s.caller, err)
 }
 
-// remoteStream is one to etcd, whose errors are gRPC's.
-type remoteStream struct {
-	grpc.ClientStream
+// forwardedStream passes messages to and from etcd unchanged. Until the first answer has come, it is
+// much like a unary call: if its member fails or its token has expired, it is opened again and its
+// request is sent once more. After that, a failure reaches the caller as on etcd's client.
+type forwardedStream struct {
 	streamContext
+	harmless bool         // its request may be repeated even if etcd has not refused it
+	policy   conn.Policy
+	open     func() error // sets stream
+
+	mu         sync.Mutex
+	stream     grpc.ClientStream
+	request    proto.Message // a copy of the first message that was sent
+	committed  bool          // there has been an answer or a second request, so it cannot start again
+	sendClosed bool
 }
 
-func (s *remoteStream) RecvMsg(message any) error {
-	if err := s.ClientStream.RecvMsg(message); err != nil {
+func (s *forwardedStream) SendMsg(message any) error {
+	s.mu.Lock()
+	request, isProto := message.(proto.Message)
+	if s.committed = s.committed || s.request != nil || !isProto; !s.committed {
+		s.request = proto.Clone(request)
+	}
+	stream, committed := s.stream, s.committed
+	s.mu.Unlock()
+	err := stream.SendMsg(message)
+	if errors.Is(err, io.EOF) && !committed {
+		return nil // RecvMsg sends it again, or tells why not
+	}
+	return err
+}
+
+func (s *forwardedStream) CloseSend() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.sendClosed = true
+	return s.stream.CloseSend()
+}
+
+func (s *forwardedStream) RecvMsg(message any) error {
+	again := false
+	err := s.policy.Repeat(s.ctx, func() (_ bool, err error) {
+		if again {
+			if err := s.restart(); err != nil {
+				return false, err
+			}
+		}
+		err = s.current().RecvMsg(message)
+		failure, _ := errors.AsType[*fault.Error](err)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		again = !s.committed && failure != nil && failure.Transient && (failure.Refused || s.harmless)
+		s.committed = !again
+		return again, err
+	})
+	if err != nil {
 		return s.fail(err)
 	}
 	return nil
 }
 
-// localStream is a stream of requests Q and replies R that this process answers.
-type localStream[Q, R any] struct {
-	streamContext
-	replies chan *R
-
-	onRequest   func(*Q) // must not block
-	onCloseSend func()
-	copyReply   func(to, from *R) // shallowly, which the protobuf package cannot
-}
-
-// reply reports false if the stream has ended.
-func (s *localStream[Q, R]) reply(r *R) bool {
-	select {
-	case s.replies <- r:
-		return true
-	case <-s.ctx.Done():
-		return false
+// restart opens another stream, and repeats on it what has been sent.
+func (s *forwardedStream) restart() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.committed {
+		return fault.Unavailable("the stream broke") // and a second request was sent on it meanwhile
 	}
-}
-
-var errWrongMessage = status.Error(codes.Internal, "the message is not of the stream's type")
-
-func (s *localStream[Q, R]) SendMsg(message any) error {
-	request, ok := message.(*Q)
-	switch {
-	case !ok:
-		return s.fail(errWrongMessage)
-	case s.ctx.Err() != nil:
-		return io.EOF // RecvMsg tells why
+	if err := s.open(); err != nil {
+		return err
 	}
-	s.onRequest(request)
-	return nil
-}
-
-func (s *localStream[Q, R]) RecvMsg(message any) error {
-	to, ok := message.(*R)
-	if !ok {
-		return s.fail(errWrongMessage)
+	// A failure of either shows in RecvMsg.
+	if s.request != nil {
+		_ = s.stream.SendMsg(s.request)
 	}
-	select {
-	case from := <-s.replies:
-		s.copyReply(to, from)
-		return nil
-	case <-s.ctx.Done():
-		return s.fail(nil)
-	}
-}
-
-func (s *localStream[Q, R]) CloseSend() error {
-	if s.onCloseSend != nil {
-		s.onCloseSend()
+	if s.sendClosed {
+		_ = s.stream.CloseSend()
 	}
 	return nil
 }
 
-func (s *localStream[Q, R]) Context() context.Context     { return s.ctx }
-func (s *localStream[Q, R]) Header() (metadata.MD, error) { return nil, nil }
-func (s *localStream[Q, R]) Trailer() metadata.MD         { return nil }
-
-// leaderPatience is how long etcd, by default, keeps a stream that requires a leader without one.
-const leaderPatience = 3 * time.Second
-
-// mayBeAnElection reports whether err is for a lack of a leader that has not yet lasted so long.
-// etcd refuses a new stream at once, and ours may be new where the client's is not.
-func (b *bridge) mayBeAnElection(err error) bool {
-	return errors.Is(err, rpctypes.ErrNoLeader) && b.Cluster.LeaderlessFor() < leaderPatience
+func (s *forwardedStream) current() grpc.ClientStream {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.stream
 }
+
+func (s *forwardedStream) Header() (metadata.MD, error) { return s.current().Header() }
+func (s *forwardedStream) Trailer() metadata.MD         { return s.current().Trailer() }

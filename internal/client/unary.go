@@ -7,7 +7,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 
 	"github.com/modrev-kv/modrev/internal/conn"
@@ -16,29 +15,28 @@ import (
 	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
-// invoke is the shell's unary interceptor.
-func (b *bridge) invoke(ctx context.Context, method string, request, reply any, _ *grpc.ClientConn, _ grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-	o := b.readOptions(opts)
-	if err := b.admit(o); err != nil {
-		return err
+// invoke is the shell's innermost unary interceptor.
+func (b *bridge) invoke(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, next grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	if b.open.Err() != nil {
+		return errClosed
 	}
-	bound := ctx
-	if b.Close == nil { // or else closing the client closes the Store, which ends its calls
+	o, direct := b.readOptions(opts), cc != b.shell.ActiveConnection()
+	bound := o.call.Mark(ctx)
+	if b.Close == nil || direct { // or else closing the client closes the Store, which ends its calls
 		var cancel context.CancelFunc
-		bound, cancel = b.whileOpen(ctx)
+		bound, cancel = b.whileOpen(bound)
 		defer cancel()
 	}
-	if o.waitForReady {
-		bound = WithoutGivingUp(bound)
+	if direct {
+		return asGRPC(ctx, conn.Retrying{ClientConnInterface: directConn{cc, b.Cluster, next}}.Invoke(bound, method, request, reply, opts...))
 	}
 	name := operation(request)
-	call, err := b.Metrics.Begin(name), errSendAsItIs
+	call, err := b.Metrics.Begin(name), errNoFastPath
 	if !o.own {
-		err = b.serve(bound, request, reply)
+		err = b.fastPath(bound, request, reply)
 	}
-	if errors.Is(err, errSendAsItIs) {
-		err = conn.Retrying{ClientConnInterface: b.Cluster}.Invoke(bound, method, request, reply, append(forStore(opts), conn.Patient{})...)
-		err = b.forgiveRepeat(reply, err)
+	if errors.Is(err, errNoFastPath) {
+		err = conn.Retrying{ClientConnInterface: b.Cluster}.Invoke(bound, method, request, reply, append(slices.Clip(opts), conn.Patient{})...)
 	}
 	if txn, isTxn := reply.(*pb.TxnResponse); name != "" {
 		call.EndWrite(ctx, !isTxn || txn.Succeeded, err)
@@ -46,34 +44,28 @@ func (b *bridge) invoke(ctx context.Context, method string, request, reply any, 
 	return asGRPC(ctx, err)
 }
 
-// errSendAsItIs says that the Store has no better way to serve a request.
-var errSendAsItIs = errors.New("the request goes to etcd as it is")
+// errNoFastPath says that a request must go to etcd unchanged.
+var errNoFastPath = errors.New("the request has no fast path")
 
-// serve hands a request to the part of the Store that is made for it.
-func (b *bridge) serve(ctx context.Context, request, reply any) error {
-	// A lone put is cheapest as it is, and is never sent again without a receipt.
-	wrapsWrites := b.Sharing.Share || b.Committer.KeepsReceipts()
-	switch r := request.(type) {
-	case *pb.RangeRequest:
-		if to, ok := reply.(*pb.RangeResponse); ok && len(r.Key) > 0 && inKeyOrder(r) && !r.Serializable && !r.CountOnly {
+// fastPath hands a request to a part of the Store, if that is known to give etcd's own answer.
+func (b *bridge) fastPath(ctx context.Context, request, reply any) error {
+	switch to := reply.(type) {
+	case *pb.RangeResponse:
+		if r, ok := request.(*pb.RangeRequest); ok && len(r.GetKey()) > 0 && inKeyOrder(r) && !r.Serializable && !r.CountOnly {
 			return b.read(ctx, r, to)
 		}
-	case *pb.TxnRequest:
-		if to, ok := reply.(*pb.TxnResponse); ok && !rpc.ReadOnly(r) {
+	case *pb.TxnResponse:
+		if r, ok := request.(*pb.TxnRequest); ok && r != nil && !rpc.ReadOnly(r) {
 			from, err := b.commit(ctx, r)
 			to.Header, to.Succeeded, to.Responses = copyHeader(from.GetHeader()), from.GetSucceeded(), from.GetResponses()
 			return err
 		}
-	case *pb.PutRequest:
-		if to, ok := reply.(*pb.PutResponse); ok && wrapsWrites && len(r.Key) > 0 {
-			from, err := b.commit(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{rpc.PutOp(r)}})
-			if err == nil {
-				to.Header, to.PrevKv = copyHeader(from.Header), from.Responses[0].GetResponsePut().GetPrevKv()
-			}
-			return err
+	case *pb.PutResponse:
+		if r, ok := request.(*pb.PutRequest); ok && b.wrapsWrites() {
+			return b.put(ctx, r, to)
 		}
-	case *pb.DeleteRangeRequest:
-		if to, ok := reply.(*pb.DeleteRangeResponse); ok && wrapsWrites && len(r.Key) > 0 {
+	case *pb.DeleteRangeResponse:
+		if r, ok := request.(*pb.DeleteRangeRequest); ok && b.wrapsWrites() && len(r.GetKey()) > 0 {
 			from, err := b.commit(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{{Request: &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: r}}}})
 			if err == nil {
 				deleted := from.Responses[0].GetResponseDeleteRange()
@@ -82,8 +74,11 @@ func (b *bridge) serve(ctx context.Context, request, reply any) error {
 			return err
 		}
 	}
-	return errSendAsItIs
+	return errNoFastPath
 }
+
+// wrapsWrites reports whether a Put or a Delete gains anything from being made a transaction.
+func (b *bridge) wrapsWrites() bool { return b.Sharing.Share || b.Committer.KeepsReceipts() }
 
 // inKeyOrder reports whether r asks for its keys as etcd keeps them, and for all of them.
 func inKeyOrder(r *pb.RangeRequest) bool {
@@ -91,34 +86,50 @@ func inKeyOrder(r *pb.RangeRequest) bool {
 	return ascending && r.MinModRevision|r.MaxModRevision|r.MinCreateRevision|r.MaxCreateRevision == 0
 }
 
-func queryOf(r *pb.RangeRequest) read.Query {
-	return read.Query{Start: string(r.Key), End: string(r.RangeEnd), Revision: max(r.Revision, 0), KeysOnly: r.KeysOnly}
+// read batches a Get of the newest value, and spares etcd from counting a whole range for each page of it.
+func (b *bridge) read(ctx context.Context, r *pb.RangeRequest, to *pb.RangeResponse) error {
+	switch {
+	case len(r.RangeEnd) > 0 && r.Limit > 0:
+		q := read.Query{Start: string(r.Key), End: string(r.RangeEnd), Revision: max(r.Revision, 0), KeysOnly: r.KeysOnly}
+		page, err := b.Scanner.Range(ctx, q, r.Limit)
+		to.Header, to.Kvs, to.Count, to.More = page.Header, page.Kvs, page.Count, page.More()
+		if _, classified := errors.AsType[*fault.Error](err); err != nil && !classified {
+			return errNoFastPath // the Scanner did not trust the reply, which is then the caller's to judge
+		}
+		return err
+	case len(r.RangeEnd) == 0 && r.Revision <= 0 && !r.KeysOnly:
+		entry, err := b.Getter.Get(ctx, string(r.Key), 0)
+		if to.Header, to.Kvs, to.Count, to.More = copyHeader(entry.Header), nil, 0, false; entry.KV != nil {
+			to.Kvs, to.Count = []*mvccpb.KeyValue{entry.KV}, 1
+		}
+		return err
+	default:
+		return errNoFastPath
+	}
 }
 
-func (b *bridge) read(ctx context.Context, r *pb.RangeRequest, to *pb.RangeResponse) error {
-	if len(r.RangeEnd) > 0 {
-		page, err := b.Scanner.Page(ctx, queryOf(r), max(r.Limit, 0))
-		if errors.Is(err, fault.ErrCompacted) && r.Revision <= 0 {
-			return errSendAsItIs // no compaction can overtake a single request
-		}
-		to.Header, to.Kvs, to.Count, to.More = copyHeader(page.Header), page.Kvs, page.Count, page.More()
+func (b *bridge) put(ctx context.Context, r *pb.PutRequest, to *pb.PutResponse) error {
+	if err := b.Cluster.AwaitVersion(ctx); err != nil {
 		return err
 	}
-	if r.KeysOnly {
-		return errSendAsItIs
+	// Older versions check who may read the previous value, or use the lease, only in a lone Put.
+	if len(r.GetKey()) == 0 || (r.PrevKv || r.Lease != 0) && !b.Cluster.Nests() {
+		return errNoFastPath
 	}
-	entry, err := b.Getter.Get(ctx, string(r.Key), max(r.Revision, 0))
-	if to.Header = copyHeader(entry.Header); entry.KV != nil {
-		to.Kvs, to.Count = []*mvccpb.KeyValue{entry.KV}, 1
+	from, err := b.commit(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{rpc.PutOp(r)}})
+	if err == nil {
+		to.Header, to.PrevKv = copyHeader(from.Header), from.Responses[0].GetResponsePut().GetPrevKv()
 	}
 	return err
 }
 
 func (b *bridge) commit(ctx context.Context, t *pb.TxnRequest) (*pb.TxnResponse, error) {
+	if err := b.Cluster.AwaitVersion(ctx); err != nil {
+		return nil, err
+	}
 	opts := b.Sharing
-	opts.Share = opts.Share && b.Cluster.Nests() && !joinsQueue(t)
-	opts.OwnsValues, opts.Patient = true, true // gRPC's callers may not change a request that they have sent
-	return b.Committer.DoFitting(ctx, t, opts)
+	opts.Share = opts.Share && !joinsQueue(t)
+	return b.Committer.Forward(ctx, t, opts)
 }
 
 // joinsQueue reports whether t looks like the way in which etcd's elections and locks take
@@ -127,26 +138,6 @@ func (b *bridge) commit(ctx context.Context, t *pb.TxnRequest) (*pb.TxnResponse,
 func joinsQueue(t *pb.TxnRequest) bool {
 	return slices.ContainsFunc(t.Compare, func(c *pb.Compare) bool { return c.Target == pb.Compare_CREATE || c.Target == pb.Compare_VERSION }) &&
 		slices.ContainsFunc(t.Success, func(op *pb.RequestOp) bool { return op.GetRequestPut().GetLease() != 0 })
-}
-
-// forgiveRepeat takes it for success if a lease or a history is gone after an attempt to
-// remove it got no answer.
-func (b *bridge) forgiveRepeat(reply any, err error) error {
-	if !errors.Is(err, fault.ErrOutcomeUnknown) {
-		return err
-	}
-	if to, ok := reply.(*pb.LeaseRevokeResponse); ok && errors.Is(err, rpctypes.ErrLeaseNotFound) {
-		to.Header, err = b.newestHeader(), nil
-	}
-	if to, ok := reply.(*pb.CompactionResponse); ok && errors.Is(err, rpctypes.ErrCompacted) {
-		to.Header, err = b.newestHeader(), nil
-	}
-	return err
-}
-
-// newestHeader stands in for the header of a reply that etcd did not send.
-func (b *bridge) newestHeader() *pb.ResponseHeader {
-	return &pb.ResponseHeader{ClusterId: b.Cluster.ID(), Revision: b.Cluster.History().Epoch().Newest()}
 }
 
 // copyHeader gives a caller its own copy of a header that a batch shares.
@@ -158,9 +149,9 @@ func copyHeader(h *pb.ResponseHeader) *pb.ResponseHeader {
 func operation(request any) string {
 	switch r := request.(type) {
 	case *pb.RangeRequest:
-		if r.CountOnly {
+		if r.GetCountOnly() {
 			return "count"
-		} else if len(r.RangeEnd) > 0 {
+		} else if len(r.GetRangeEnd()) > 0 {
 			return "list"
 		}
 		return "get"

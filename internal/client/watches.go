@@ -3,6 +3,7 @@ package client
 import (
 	"context"
 	"errors"
+	"io"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -14,6 +15,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"github.com/modrev-kv/modrev/internal/fault"
@@ -205,4 +207,71 @@ func (s *watchStream) forget(w *clientWatch) {
 	if s.watches[w.id] == w {
 		delete(s.watches, w.id)
 	}
+}
+
+// localStream is a stream of requests Q and replies R that this process answers.
+type localStream[Q, R any] struct {
+	streamContext
+	replies chan *R
+
+	onRequest   func(*Q) // must not block
+	onCloseSend func()
+	copyReply   func(to, from *R) // shallowly, which the protobuf package cannot
+}
+
+// reply reports false if the stream has ended.
+func (s *localStream[Q, R]) reply(r *R) bool {
+	select {
+	case s.replies <- r:
+		return true
+	case <-s.ctx.Done():
+		return false
+	}
+}
+
+var errWrongMessage = status.Error(codes.Internal, "the message is not of the stream's type")
+
+func (s *localStream[Q, R]) SendMsg(message any) error {
+	request, ok := message.(*Q)
+	switch {
+	case !ok:
+		return s.fail(errWrongMessage)
+	case s.ctx.Err() != nil:
+		return io.EOF // RecvMsg tells why
+	}
+	s.onRequest(request)
+	return nil
+}
+
+func (s *localStream[Q, R]) RecvMsg(message any) error {
+	to, ok := message.(*R)
+	if !ok {
+		return s.fail(errWrongMessage)
+	}
+	select {
+	case from := <-s.replies:
+		s.copyReply(to, from)
+		return nil
+	case <-s.ctx.Done():
+		return s.fail(nil)
+	}
+}
+
+func (s *localStream[Q, R]) CloseSend() error {
+	if s.onCloseSend != nil {
+		s.onCloseSend()
+	}
+	return nil
+}
+
+func (s *localStream[Q, R]) Header() (metadata.MD, error) { return nil, nil }
+func (s *localStream[Q, R]) Trailer() metadata.MD         { return nil }
+
+// leaderPatience is how long etcd, by default, keeps a stream that requires a leader without one.
+const leaderPatience = 3 * time.Second
+
+// mayBeAnElection reports whether err is for a lack of a leader that has not yet lasted so long.
+// etcd refuses a new stream at once, and ours may be new where the client's is not.
+func (b *bridge) mayBeAnElection(err error) bool {
+	return errors.Is(err, rpctypes.ErrNoLeader) && b.Cluster.LeaderlessFor() < leaderPatience
 }

@@ -5,14 +5,18 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"strings"
 	"sync/atomic"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
 
 	"github.com/modrev-kv/modrev/internal/conn/core"
 	"github.com/modrev-kv/modrev/internal/fault"
@@ -22,6 +26,7 @@ import (
 type call struct {
 	core.Call
 	traffic traffic
+	client  *ClientCall // nil for a Store's own call
 	conn    *conn
 	token   *string
 	ctx     context.Context // the caller's, cancellable, with the metadata
@@ -30,6 +35,21 @@ type call struct {
 	// unanswered is when a stream sent its oldest request since it last received a message, or nil.
 	// If that is too long ago, the connection is probed.
 	unanswered atomic.Pointer[time.Time]
+	// pinned says that a stream has passed on a part of its answer and cannot be resumed, so that
+	// abandoning it would only turn a delay into an error.
+	pinned atomic.Bool
+}
+
+// neverEnds is the deadline, for package core, of a ClientCall that has none.
+var neverEnds = time.Now().Add(math.MaxInt64 / 4)
+
+// current describes call as it is now. A stream that waits for a renewal is as cheap to move as a
+// small read, and the member must get its answer from the leader.
+func (call *call) current() core.Call {
+	if sent := call.unanswered.Load(); sent != nil && call.traffic.renewal {
+		return core.Call{Kind: core.SmallRead, ViaLeader: true, Began: *sent}
+	}
+	return call.Call
 }
 
 // Invoke makes one attempt at a unary call.
@@ -49,13 +69,12 @@ func (c *Cluster) invoke(ctx context.Context, token *string, method string, requ
 	}
 	defer call.cancel(nil)
 	tellPeer(call.conn, opts)
-	opts = append(opts[:len(opts):len(opts)], grpc.Peer(&call.peer))
 	// A linearizable reply must show at least the newest revision that was known before the call.
 	epoch, atLeast := c.history.Epoch(), int64(0)
 	if linearizable(request) {
 		atLeast = epoch.Newest()
 	}
-	err := call.conn.Invoke(call.ctx, method, request, reply, opts...)
+	err := call.invoke(method, request, reply, opts)
 	call.conn.member.untrack(call, err == nil && call.Kind != core.Local)
 	if err == nil {
 		return c.checkReply(call.conn, reply, epoch, atLeast)
@@ -115,8 +134,11 @@ func (c *Cluster) begin(ctx context.Context, t traffic, token *string) (*call, *
 	if failure != nil {
 		return nil, failure
 	}
-	call := &call{Call: core.Call{Kind: t.kind, Unary: t.unary(), Patient: t.patient, Resendable: t.resendable, Began: time.Now()}, traffic: t, token: token}
-	call.Deadline, _ = ctx.Deadline()
+	call := &call{traffic: t, client: clientCallOf(ctx), token: token}
+	call.Call = core.Call{Kind: t.kind, Unary: t.unary(), ViaLeader: t.signIn, Patient: t.patient, Resendable: t.resendable, Began: time.Now()}
+	if call.Deadline, _ = ctx.Deadline(); call.Deadline.IsZero() && call.client != nil {
+		call.Deadline = neverEnds
+	}
 	if failure := c.place(ctx, call, m, r.patience(m)); failure != nil {
 		return nil, failure
 	}
@@ -173,7 +195,8 @@ func (c *Cluster) explain(ctx context.Context, call *call, err error) *fault.Err
 	case errors.Is(failure, rpctypes.ErrNoLeader):
 		c.noteFailure(call.conn, err)
 		if RequiresLeader(ctx) && c.route.Load().failure != nil {
-			failure.Transient = false // the caller asked not to wait for an election
+			// The caller asked not to wait for an election. etcd's client still repeats what it can for a while.
+			failure.Transient = call.client != nil && (call.Kind == core.Local || call.Unary && call.Kind != core.Write || call.traffic.repeatable)
 		} else if call.traffic.watch {
 			return fault.Unavailable("the member has no leader") // etcd's own error would end a clientv3 watch
 		}
@@ -190,6 +213,11 @@ func (c *Cluster) explain(ctx context.Context, call *call, err error) *fault.Err
 			return cause
 		}
 		c.reviewSoon() // the connection may be lost
+		// etcd's client takes these for final. They may be a gateway's rate limit, or a request
+		// that cannot be encoded.
+		if code := status.Code(err); call.client != nil && (code == codes.Internal || code == codes.ResourceExhausted) {
+			failure.Transient = false
+		}
 	}
 	return failure
 }
@@ -209,12 +237,10 @@ func (c *Cluster) NewStream(ctx context.Context, desc *grpc.StreamDesc, method s
 	tellPeer(call.conn, opts)
 	s := &clientStream{cluster: c, ctx: ctx, call: call, epoch: c.history.Epoch()}
 	// Open has checked only the members that it could reach.
-	if call.traffic.watch {
-		if failure := call.conn.checkVersion(Supported); failure != nil {
-			return nil, s.end(failure)
-		}
+	if v := call.conn.peer.Load().Version; call.traffic.watch && v != "" && !v.has(Progress) {
+		return nil, s.end(&fault.Error{Class: fault.ErrInvalid, Cause: clientv3.ErrOldCluster, Refused: true})
 	}
-	if s.ClientStream, err = call.conn.NewStream(call.ctx, desc, method, opts...); err != nil {
+	if s.ClientStream, err = call.newStream(desc, method, opts); err != nil {
 		return nil, s.end(err)
 	}
 	return s, nil
@@ -241,6 +267,7 @@ func (s *clientStream) RecvMsg(message any) error {
 	err := s.ClientStream.RecvMsg(message)
 	if err == nil {
 		s.call.unanswered.Store(nil)
+		s.call.pinned.Store(s.call.client != nil && s.call.traffic.use == core.Scans)
 		err = s.cluster.checkReply(s.call.conn, message, s.epoch, 0)
 	}
 	if err != nil {

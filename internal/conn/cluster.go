@@ -31,6 +31,7 @@ import (
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/connectivity"
 
 	"github.com/modrev-kv/modrev/internal/conn/core"
@@ -46,6 +47,7 @@ const defaultDialTimeout = 10 * time.Second
 // on its way to etcd.
 type Cluster struct {
 	cfg     clientv3.Config
+	limits  []grpc.CallOption // on the sizes of messages
 	log     *logger
 	session session
 	history History
@@ -64,6 +66,10 @@ type Cluster struct {
 	members   []*member
 	resolving map[string]bool // the endpoints whose names are being looked up
 	reviewed  chan struct{}   // closed and replaced after each review
+
+	redirections int           // how often SetEndpoints has changed the members
+	listed       []string      // the members' URLs, as of the last sync
+	synced       chan struct{} // closed and replaced after each sync
 }
 
 // New starts to connect, and does not wait. login, if not nil, replaces the
@@ -73,7 +79,10 @@ func New(cfg clientv3.Config, login LoginFunc, log *slog.Logger) (*Cluster, erro
 		return nil, err
 	}
 	cfg.DialOptions, cfg.TLS = slices.Clone(cfg.DialOptions), cfg.TLS.Clone()
-	c := &Cluster{cfg: cfg, log: startLogger(log), resolving: map[string]bool{}, reviewed: make(chan struct{}), wake: make(chan struct{}, 1)}
+	c := &Cluster{cfg: cfg, log: startLogger(log), resolving: map[string]bool{}, wake: make(chan struct{}, 1)}
+	c.reviewed, c.synced = make(chan struct{}), make(chan struct{})
+	send, receive := MessageLimits(cfg)
+	c.limits = []grpc.CallOption{grpc.MaxCallSendMsgSize(send), grpc.MaxCallRecvMsgSize(receive)}
 	c.session.init(cfg, login)
 	c.ctx, c.stop = context.WithCancel(context.Background())
 
@@ -115,7 +124,7 @@ func checkConfig(cfg clientv3.Config, login LoginFunc) error {
 // the password, if there is one.
 func (c *Cluster) Await(ctx context.Context) error {
 	timeout := c.cfg.DialTimeout
-	if _, bounded := ctx.Deadline(); !bounded && timeout <= 0 {
+	if _, bounded := ctx.Deadline(); !bounded && timeout <= 0 && clientCallOf(ctx) == nil {
 		timeout = defaultDialTimeout
 	}
 	if timeout > 0 {
@@ -129,7 +138,7 @@ func (c *Cluster) Await(ctx context.Context) error {
 		reviewed, problems := c.reviewed, c.core.Problems()
 		hopeless := !slices.ContainsFunc(c.members, func(m *member) bool { return !isTLSFailure(m.state.Failure()) })
 		c.mu.Unlock()
-		if hopeless {
+		if hopeless && clientCallOf(ctx) == nil { // etcd's client waits, since a certificate may be replaced
 			return fault.Unavailable(problems)
 		}
 		if c.route.Load().failure == nil {
@@ -155,15 +164,14 @@ func isTLSFailure(err error) bool {
 	return err != nil && strings.Contains(err.Error(), "tls: ")
 }
 
+// WarnAgain logs once more what is wrong with each member, for a logger that has just been added.
+func (c *Cluster) WarnAgain() { c.update(func(time.Time) { c.core.WarnAgain() }) }
+
 // History returns the History that tells when the cluster has been restored or replaced.
 func (c *Cluster) History() *History { return &c.history }
 
 // Proxied reports whether any endpoint is a grpc-proxy.
 func (c *Cluster) Proxied() bool { return c.route.Load().proxied }
-
-// Nests reports whether it is safe to nest a put in a transaction: some member is usable, and none
-// is known to run a version that leaves nested puts out of its quota check.
-func (c *Cluster) Nests() bool { return c.route.Load().nests }
 
 // LeaderlessFor returns for how long members have answered, and none of them has had a
 // leader. It is 0 if that is not so.

@@ -29,17 +29,20 @@ func MessageLimits(cfg clientv3.Config) (send, receive int) {
 	return cmp.Or(cfg.MaxCallSendMsgSize, defaultSendLimit), cmp.Or(cfg.MaxCallRecvMsgSize, math.MaxInt32)
 }
 
+// neverWait keeps a call from waiting for a lost connection to come back, which would be in vain:
+// it is replaced, and the call is sent again on the new one.
+var neverWait = grpc.WaitForReady(false)
+
 func dial(c *conn) (*grpc.ClientConn, error) {
 	m, cfg := c.member, c.member.cluster.cfg
 	transport := insecure.NewCredentials()
 	if m.secure {
 		transport = credentials.NewTLS(cfg.TLS)
 	}
-	send, receive := MessageLimits(cfg)
 	opts := []grpc.DialOption{
 		grpc.WithTransportCredentials(meteredCredentials{transport, &c.meter, &m.streamLimit}),
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: max(cfg.DialTimeout, minConnectTimeout)}),
-		grpc.WithDefaultCallOptions(grpc.MaxCallSendMsgSize(send), grpc.MaxCallRecvMsgSize(receive)),
+		grpc.WithDefaultCallOptions(m.cluster.limits...),
 	}
 	// Where large and small messages mix, gRPC sizes the windows to the link, so
 	// that little queues ahead of a small one. Elsewhere a wide, fixed window
@@ -60,8 +63,8 @@ func dial(c *conn) (*grpc.ClientConn, error) {
 		}))
 	}
 	opts = append(opts, cfg.DialOptions...)
-	// Last, so that no service config can make gRPC resend a write.
-	conn, err := grpc.NewClient(m.target, append(opts, grpc.WithDisableRetry())...)
+	// These come last, so that no option of the user's can make gRPC resend a write or wait.
+	conn, err := grpc.NewClient(m.target, append(opts, grpc.WithDisableRetry(), grpc.WithDefaultCallOptions(neverWait))...)
 	if err != nil {
 		return nil, fault.Invalid("endpoint %q: %w", m.name, err)
 	}

@@ -11,13 +11,11 @@ import (
 	"strings"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-
 	"github.com/modrev-kv/modrev/internal/conn/core"
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// This file adds and removes members, as names and the cluster's member list say.
+// This file adds and removes members, as the user and the name server say.
 
 const (
 	lookupTimeout = 10 * time.Second
@@ -31,16 +29,16 @@ func (c *Cluster) addEndpoint(e endpoint, configured bool) error {
 	if slices.ContainsFunc(c.members, func(m *member) bool { return m.target == e.target }) {
 		return nil
 	}
-	return c.insertMember(len(c.members), &member{endpoint: e, configured: configured})
+	return c.insertMember(len(c.members), &member{endpoint: e}, configured)
 }
 
-func (c *Cluster) insertMember(i int, m *member) (err error) {
+func (c *Cluster) insertMember(i int, m *member, configured bool) (err error) {
 	m.cluster = c
 	m.main, err = m.addConn(core.Main)
 	if err != nil {
 		return err
 	}
-	m.state = c.core.AddMember(m.String(), m.configured)
+	m.state = c.core.AddMember(m.String(), configured)
 	m.main.state = m.state.AddConn(core.Main, time.Now())
 	c.members = slices.Insert(c.members, i, m)
 	return nil
@@ -109,15 +107,29 @@ func (c *Cluster) SetEndpoints(texts []string) {
 		if len(wanted) == 0 {
 			return
 		}
+		before := slices.Clone(c.members)
 		c.removeMembers(func(m *member) bool {
 			return !slices.ContainsFunc(wanted, func(e endpoint) bool { return e.target == m.target })
 		})
-		if len(c.members) == 0 {
-			c.core.Redirected(now)
+		for _, m := range c.members {
+			m.state.Configure()
 		}
 		for _, e := range wanted {
 			_ = c.addEndpoint(e, true) // the same options have dialled before
 		}
+		if !slices.Equal(before, c.members) {
+			c.redirections++
+			c.core.Redirected(now)
+		}
+	})
+}
+
+// SameEndpoints reports whether a and b name the same addresses in the same order, whatever their schemes.
+func SameEndpoints(a, b []string) bool {
+	return slices.EqualFunc(a, b, func(a, b string) bool {
+		first, _ := parseEndpoint(a, false)
+		second, _ := parseEndpoint(b, false)
+		return first.target == second.target
 	})
 }
 
@@ -194,54 +206,15 @@ func (c *Cluster) setAddresses(e endpoint, addresses []netip.Addr) {
 		if first < 0 {
 			return // it has left the cluster meanwhile
 		}
-		configured := c.members[first].configured
+		configured := c.members[first].state.Configured()
 		c.removeMembers(func(m *member) bool {
 			stays := m.state.Problem() == "" || slices.Contains(addresses, m.address)
 			return m.target == e.target && !stays
 		})
 		for _, address := range slices.Backward(addresses) {
 			if !slices.ContainsFunc(c.members, func(m *member) bool { return m.target == e.target && m.address == address }) {
-				_ = c.insertMember(first, &member{endpoint: e, address: address, configured: configured}) // the same options have dialled before
+				_ = c.insertMember(first, &member{endpoint: e, address: address}, configured) // the same options have dialled before
 			}
 		}
 	})
-}
-
-// syncLoop follows the cluster's member list. It runs only if
-// AutoSyncInterval asks for it. Configured endpoints are never dropped: they
-// may be the only ones that this process can reach.
-func (c *Cluster) syncLoop() {
-	for ticks := time.Tick(c.cfg.AutoSyncInterval); ; {
-		select {
-		case <-ticks:
-		case <-c.ctx.Done():
-			return
-		}
-		ctx, cancel := context.WithTimeout(c.ctx, lookupTimeout)
-		list, err := pb.NewClusterClient(c).MemberList(ctx, &pb.MemberListRequest{Linearizable: true})
-		cancel()
-		if err == nil { // or else the probes report what is wrong
-			c.update(func(time.Time) { c.adopt(list.Members) })
-		}
-	}
-}
-
-// adopt makes the discovered members those of the list. The caller holds mu.
-func (c *Cluster) adopt(list []*pb.Member) {
-	var listed []endpoint
-	for _, m := range list {
-		for _, url := range m.ClientURLs {
-			e, err := parseEndpoint(url, c.cfg.TLS != nil)
-			// The member list must not talk a client out of TLS.
-			if err == nil && m.Name != "" && !m.IsLearner && (e.secure || !c.members[0].secure) {
-				listed = append(listed, e)
-			}
-		}
-	}
-	c.removeMembers(func(m *member) bool {
-		return !m.configured && !slices.ContainsFunc(listed, func(e endpoint) bool { return e.target == m.target })
-	})
-	for _, e := range listed {
-		_ = c.addEndpoint(e, false) // the same options have dialled before
-	}
 }

@@ -29,10 +29,10 @@ const (
 // member is one address of an endpoint, and the connections to it.
 type member struct {
 	endpoint
-	cluster    *Cluster
-	address    netip.Addr // valid if the endpoint's name has several
-	configured bool       // false if AutoSyncInterval found it
-	state      *core.Member
+	cluster *Cluster
+	address netip.Addr // valid if the endpoint's name has several
+	state   *core.Member
+	version Version // the last that it told, on any connection; guarded by Cluster.mu
 
 	streamLimit                          atomic.Int64 // the server's, for one connection; 0 if unknown
 	openCalls, openWatches, openRenewals atomic.Int64

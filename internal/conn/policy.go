@@ -21,7 +21,8 @@ type Policy uint8
 
 // The policies.
 const (
-	// Bounded lasts until the context's deadline, or for Patience if it has none.
+	// Bounded lasts until the context's deadline, or for Patience if it has none. For a ClientCall,
+	// the limit on attempts takes the place of Patience.
 	Bounded Policy = iota + 1
 	// Unbounded lasts until the context ends. It is for watches and waits.
 	Unbounded
@@ -31,13 +32,21 @@ const (
 // If p or ctx ends it first, the error keeps the last attempt's in its chain.
 func (p Policy) Repeat(ctx context.Context, attempt func() (again bool, err error)) error {
 	var backoff Backoff
+	var failed uint // attempts that reached a member
 	for began := time.Now(); ; {
 		again, err := attempt()
 		if !again {
 			return err
 		}
+		pause := backoff.Next(err)
+		if client := clientCallOf(ctx); p == Bounded && client.counts(ctx, err) {
+			if failed++; failed >= client.MaxAttempts {
+				return err
+			}
+			pause = client.pause()
+		}
 		select {
-		case <-time.After(backoff.Next(err)):
+		case <-time.After(pause):
 		case <-ctx.Done():
 		}
 		if err := p.GiveUp(ctx, began, err); err != nil {
@@ -52,7 +61,7 @@ func (p Policy) GiveUp(ctx context.Context, began time.Time, last error) error {
 	if ended := fault.ContextErr(ctx); ended != nil {
 		return fmt.Errorf("%w: %w", ended, last)
 	}
-	if _, hasDeadline := ctx.Deadline(); p == Bounded && !hasDeadline && time.Since(began) >= Patience {
+	if _, hasDeadline := ctx.Deadline(); p == Bounded && !hasDeadline && time.Since(began) >= Patience && clientCallOf(ctx) == nil {
 		return fmt.Errorf("gave up after %v: %w", Patience, last)
 	}
 	return nil

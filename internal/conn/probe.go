@@ -31,8 +31,8 @@ func (c *Cluster) probe(conn *conn, speaksForMember bool) {
 	c.update(func(now time.Time) {
 		// Only a member of the chosen cluster can expire the token. Any other would refuse it
 		// anyway.
-		if p.refusal != nil && c.core.ClusterID() != 0 && !c.core.Foreign(conn.member.state) {
-			c.session.expire(p.token, p.refusal)
+		if p.refusal != nil && blamesToken(p.refusal) && c.core.ClusterID() != 0 && !c.core.Foreign(conn.member.state) {
+			c.session.drop(p.token)
 		}
 		// A server that rejects our certificate may close before its alert is
 		// read, so the next error can say less than the last.
@@ -43,6 +43,7 @@ func (c *Cluster) probe(conn *conn, speaksForMember bool) {
 			p.peer.Since = now
 		}
 		conn.peer.Store(&p.peer)
+		conn.member.version = cmp.Or(p.peer.Version, conn.member.version)
 		result.Proxy, result.Behind = p.peer.Proxy, p.revision != 0 && p.revision < atLeast && epoch.Err() == nil
 		c.core.ProbeEnded(conn.state, result, now)
 		if result.ClusterID == c.core.ClusterID() {
@@ -91,7 +92,7 @@ func (p *prober) run(speaksForMember bool) core.Probe {
 			p.revision = status.Header.GetRevision()
 		}
 	}
-	header, p.peer.Version = cmp.Or(status.GetHeader(), header), cmp.Or(status.GetVersion(), p.peer.Version)
+	header, p.peer.Version = cmp.Or(status.GetHeader(), header), cmp.Or(Version(status.GetVersion()), p.peer.Version)
 	result.ClusterID, result.MemberID, result.Term, result.Leader = header.GetClusterId(), header.GetMemberId(), header.GetRaftTerm(), status.GetLeader()
 	return result
 }

@@ -76,10 +76,14 @@ func (c Retrying) Invoke(ctx context.Context, method string, request, reply any,
 		}
 		return failure.Transient && (failure.Refused || effect != changesAgain), failure
 	})
-	if err != nil {
+	switch {
+	case err == nil:
+		return nil
+	case doubt.MayHaveApplied() && method == pb.Lease_LeaseRevoke_FullMethodName:
+		return fault.Unknown(err) // etcd's client repeats this too, and reports the last attempt's error
+	default:
 		return doubt.Qualify(err)
 	}
-	return nil
 }
 
 // Patient is a call option for a write whose caller would rather wait than get an unknown outcome.

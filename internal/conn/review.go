@@ -75,8 +75,8 @@ func (m *member) observe(now time.Time) {
 		for call := range conn.calls {
 			if call.Kind != core.Stream {
 				conn.state.Awaits(call.Began, now)
-			} else if sent := call.unanswered.Load(); sent != nil && conn.state.Awaits(*sent, now) {
-				call.unanswered.Store(nil) // etcd ignores some requests, so probe once and stop waiting
+			} else if sent := call.unanswered.Load(); sent != nil && conn.state.Awaits(*sent, now) && !call.traffic.renewal {
+				call.unanswered.Store(nil) // etcd ignores some requests of a watch, so probe once and stop waiting
 			}
 		}
 	}
@@ -125,7 +125,7 @@ func (c *Cluster) carryOut(plan core.Plan, m *member) {
 			c.workers.Go(func() { c.probe(conn, speaksForMember) })
 		}
 		for call := range conn.calls {
-			if reason := c.core.ReasonToAbandon(conn.state, call.Call); reason != "" {
+			if reason := c.core.ReasonToAbandon(conn.state, call.current()); reason != "" && !call.pinned.Load() {
 				call.cancel(fault.Unavailable(reason))
 			}
 		}

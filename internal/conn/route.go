@@ -44,11 +44,10 @@ func (c *Cluster) newRoute(r core.Route) *route {
 		return to
 	}
 	next := &route{usable: translate(r.Usable), leaderless: translate(r.Leaderless), settled: r.Settled, cluster: r.Cluster, term: r.Term}
-	next.nests = len(r.Usable) > 0
 	for _, m := range c.members {
-		peer := m.mainConn().peer.Load()
-		next.proxied, next.nests = next.proxied || peer.Proxy, next.nests && SafeForSharing.admits(peer.Version)
+		next.proxied = next.proxied || m.mainConn().peer.Load().Proxy
 	}
+	next.nests = c.allHave(Nesting)
 	if r.Leader != nil {
 		next.leader = find(r.Leader)
 	}
@@ -97,7 +96,7 @@ func (r *route) patience(m *member) time.Duration {
 // callers asked to be told that there is no leader.
 func (c *Cluster) pick(ctx context.Context, r *route, t traffic) (*member, *fault.Error) {
 	switch {
-	case r.leader != nil && (t.kind == core.Write || t.status || t.kind == core.SmallRead && t.use == core.Main || t.renewal && r.leader.load(t).Load() == 0):
+	case r.leader != nil && (t.kind == core.Write || t.toLeader || t.kind == core.SmallRead && t.use == core.Main || t.renewal && r.leader.load(t).Load() == 0):
 		return r.leader, nil
 	case len(r.usable) > 0:
 		return c.cheapest(r.usable, t), nil
@@ -106,6 +105,9 @@ func (c *Cluster) pick(ctx context.Context, r *route, t traffic) (*member, *faul
 		return c.cheapest(r.leaderless, t), nil
 	default:
 		c.wanted.Store(true)
+		if client := clientCallOf(ctx); client != nil && client.FailFast && r.state == connectivity.TransientFailure {
+			return nil, r.failure.Final()
+		}
 		return nil, r.failure
 	}
 }

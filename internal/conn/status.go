@@ -59,12 +59,9 @@ func (c *Cluster) report(ctx context.Context, m *member) Report {
 		r.Status, err = pb.NewMaintenanceClient(main).Status(ctx, &pb.StatusRequest{})
 		return err
 	})
-	if peer := *main.peer.Load(); err == nil && peer.Version == "" {
-		peer.Version = r.Status.Version
-		main.peer.Store(&peer)
-	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	m.version = cmp.Or(Version(r.Status.GetVersion()), m.version)
 	r.Healthy = m.state.Problem() == "" || m.state.Pending()
 	if id := r.Status.GetHeader().GetClusterId(); !c.core.Foreign(m.state) && (id != 0 || r.Healthy) {
 		r.ClusterID = cmp.Or(c.core.ClusterID(), id) // some versions tell only root their status

@@ -17,7 +17,9 @@ type traffic struct {
 	use                 core.Use
 	watch, renewal      bool // what a stream carries
 	patient, resendable bool // as in core.Call
-	status              bool // a Status call, which goes to the leader as the member known to be alive
+	repeatable          bool // a write of which a second copy would do no harm
+	toLeader            bool // a member without a leader can answer it, but the leader answers best
+	signIn              bool // an Authenticate call, which etcd puts through raft
 	upload              int  // the size of a large request, or 0
 }
 
@@ -26,8 +28,10 @@ func (t traffic) unary() bool { return t.use != core.Scans && t.use != core.Stre
 // unaryTraffic classifies a unary call by its request and its ReplySize and Patient options.
 func unaryTraffic(method string, request any, opts []grpc.CallOption) traffic {
 	switch r := request.(type) {
-	case *pb.StatusRequest:
-		return traffic{kind: core.Local, status: true}
+	case *pb.StatusRequest, *pb.LeaseLeasesRequest, *pb.MoveLeaderRequest, *pb.DowngradeRequest:
+		return traffic{kind: core.Local, toLeader: true}
+	case *pb.AuthenticateRequest:
+		return traffic{kind: core.SmallRead, signIn: true}
 	case *pb.HashRequest, *pb.HashKVRequest, *pb.DefragmentRequest:
 		return traffic{kind: core.Local}
 	case *pb.MemberListRequest:
@@ -52,6 +56,7 @@ func unaryTraffic(method string, request any, opts []grpc.CallOption) traffic {
 	}
 	if effect := effectOf(request); effect != changesNothing {
 		t := writeTraffic(request)
+		t.repeatable = effect == changesOnce
 		for _, opt := range opts {
 			if patient, ok := opt.(Patient); ok && effect == changesAgain {
 				t.patient, t.resendable = true, patient.Resendable

@@ -34,6 +34,7 @@ type Error struct {
 	Cause     error // as gRPC reported it
 	Refused   bool  // the attempt was not applied and never will be
 	Transient bool  // another attempt may fare better
+	Own       bool  // this library ended the attempt, and not gRPC or a server
 }
 
 func (e *Error) Error() string {
@@ -57,7 +58,7 @@ func Invalid(format string, args ...any) error {
 // Unavailable returns the transient failure of an attempt that may have
 // reached etcd.
 func Unavailable(reason string) *Error {
-	return &Error{Class: ErrUnavailable, Cause: status.Error(codes.Unavailable, reason), Transient: true}
+	return &Error{Class: ErrUnavailable, Cause: status.Error(codes.Unavailable, reason), Transient: true, Own: true}
 }
 
 // Closed returns the failure of an attempt that Close interrupted.

@@ -28,6 +28,9 @@ const (
 	// shortestRevocation is the least time spent on revoking a lease. Even one that should have
 	// expired is worth a try, since an election restarts it.
 	shortestRevocation = time.Second
+	// suspensionCheck is how often a Keeper looks at the clock, since its timers do not count the
+	// time for which the machine was suspended.
+	suspensionCheck = time.Second
 )
 
 // Package lease exports and documents these.
@@ -72,7 +75,7 @@ type Keeper struct {
 
 // Refresh renews a lease that took long to grant, so that its Keeper starts with time in hand.
 func (l *Leases) Refresh(ctx context.Context, grant Grant) (Grant, error) {
-	if time.Since(grant.Sent) <= grant.TTL/renewEvery {
+	if elapsed(grant.Sent, time.Now()) <= grant.TTL/renewEvery {
 		return grant, nil
 	}
 	renewal, err := l.Renew(ctx, grant.ID, grant.TTL)
@@ -131,7 +134,7 @@ func (k *Keeper) run(r *Shared) {
 			next = next.Add(period)
 			renewal.Reset(time.Until(next))
 			go k.renew(r)
-		case <-time.After(time.Until(k.expiry())):
+		case <-time.After(min(time.Until(k.expiry()), suspensionCheck)):
 		case <-k.leases.closed:
 		case <-k.ctx.Done():
 		}
@@ -175,7 +178,7 @@ func (k *Keeper) expiry() time.Time {
 }
 
 // Valid reports whether the lease can still be relied on. It checks the clock itself, so it is
-// right even if the process has just woken from a pause and run has not noticed yet.
+// right even if the process has just woken from a pause or a suspension, and run has not noticed yet.
 func (k *Keeper) Valid() bool {
 	select {
 	case <-k.leases.closed:
@@ -190,7 +193,7 @@ func (k *Keeper) Valid() bool {
 
 // expireIfDue ends a keeper whose time is up. The caller holds mu.
 func (k *Keeper) expireIfDue() {
-	if time.Since(k.sent) < validFor(k.duration) {
+	if elapsed(k.sent, k.leases.now()) < validFor(k.duration) {
 		return
 	}
 	cause := fmt.Errorf("%w: no renewal was acknowledged in time", fault.ErrUnavailable)

@@ -6,6 +6,7 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -70,4 +71,32 @@ func TestLateAnswerDoesNotProlongAKeeper(t *testing.T) {
 
 func TestBehindAProxyAKeeperGoesByTheTimeThatIsLeft(t *testing.T) {
 	assert.Equal(t, 22*time.Second, outlives(t, 0, true, 25), "the proxy's answer was 5 s old")
+}
+
+func TestKeeperEndsWhenTheMachineWakesTooLate(t *testing.T) {
+	for _, asks := range []bool{true, false} {
+		synctest.Test(t, func(t *testing.T) {
+			var slept atomic.Int64
+			leases := New(&lapsing{}, nil, nil)
+			leases.now = func() time.Time { return time.Now().Add(time.Duration(slept.Load())) } // no timer sees that time
+			k := leases.Keep(t.Context(), Grant{ID: 1, TTL: time.Hour, Sent: time.Now()}, func(err error) error { return err }, func(error) {})
+			time.Sleep(time.Millisecond)
+			require.True(t, k.Valid())
+			if slept.Store(int64(time.Hour)); asks {
+				assert.False(t, k.Valid())
+			}
+			time.Sleep(suspensionCheck)
+			require.ErrorIs(t, context.Cause(k.Context()), fault.ErrUnavailable)
+		})
+	}
+}
+
+func TestElapsedTimeCountsASuspension(t *testing.T) {
+	then := time.Now()
+	// Package time has no way to move only the wall clock. This keeps the monotonic reading of then,
+	// which is the struct's second word.
+	woke := then.Add(time.Hour)
+	(*[2]int64)(unsafe.Pointer(&woke))[1] = (*[2]int64)(unsafe.Pointer(&then))[1]
+	require.Zero(t, woke.Sub(then))
+	assert.Equal(t, time.Hour, elapsed(then, woke))
 }

@@ -36,11 +36,19 @@ func RoundUpTTL(ttl time.Duration) time.Duration {
 	return (ttl + time.Second - 1).Truncate(time.Second)
 }
 
+// elapsed returns the time from then to now, by whichever clock shows more. The monotonic clock
+// stops while the machine is suspended, and the wall clock can be set back. etcd's leases run on
+// in both cases.
+func elapsed(then, now time.Time) time.Duration {
+	return max(now.Sub(then), now.Round(0).Sub(then.Round(0)))
+}
+
 // Leases makes the lease calls of one Store. It is safe for concurrent use.
 type Leases struct {
 	client  pb.LeaseClient
 	proxied func() bool
 	closed  <-chan struct{}
+	now     func() time.Time // by which Keepers expire
 
 	mu       sync.Mutex
 	renewers map[conn.Scope]*renewer // that have users
@@ -50,7 +58,7 @@ type Leases struct {
 // leads through grpc-proxy. Keepers end when closed is closed.
 func New(cc grpc.ClientConnInterface, proxied func() bool, closed <-chan struct{}) *Leases {
 	client := pb.NewLeaseClient(conn.Retrying{ClientConnInterface: cc})
-	return &Leases{client: client, proxied: proxied, closed: closed, renewers: map[conn.Scope]*renewer{}}
+	return &Leases{client: client, proxied: proxied, closed: closed, now: time.Now, renewers: map[conn.Scope]*renewer{}}
 }
 
 // Grant is a new lease, which lasts at least TTL from Sent.

@@ -115,7 +115,7 @@ func (p *Pool) reserve(scope conn.Scope, ttl time.Duration, now, notBefore time.
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for _, l := range slices.Backward(p.open) {
-		if l.scope == scope && l.keys < maxKeysPerLease && l.ttl <= longest && l.ttl-now.Sub(l.asked) >= ttl && !l.asked.Before(notBefore) {
+		if l.scope == scope && l.keys < maxKeysPerLease && l.ttl <= longest && l.ttl-elapsed(l.asked, now) >= ttl && !l.asked.Before(notBefore) {
 			l.keys++
 			return l, false
 		}

@@ -40,6 +40,7 @@ type stretch struct {
 	end       string
 	revision  int64
 	epoch     *conn.Epoch // a restored cluster can reuse a revision
+	scope     conn.Scope  // another caller may not be allowed to count these keys
 	landmarks []landmark  // in order; at least one
 	listed    int64       // keys that the list had before it when it was first seen
 	meanBytes int64
@@ -54,7 +55,7 @@ func (v *stretch) next(q Query, p Page, meanBytes int64, landmarks ...landmark) 
 		listed = v.listed
 	}
 	return &stretch{
-		end: q.End, revision: p.Revision, epoch: p.epoch,
+		end: q.End, revision: p.Revision, epoch: p.epoch, scope: q.scope,
 		landmarks: landmarks, listed: listed, meanBytes: meanBytes, made: time.Now(),
 	}
 }
@@ -95,7 +96,7 @@ func (c *landmarkCache) furthest(q Query) (best *stretch) {
 	defer c.mu.Unlock()
 	unreached := func(v *stretch) int64 { return v.landmarks[len(v.landmarks)-1].remaining }
 	for _, v := range c.stretches {
-		applies := v.revision == q.Revision && v.end == q.End && v.landmarks[0].key <= q.Start && time.Since(v.made) < stretchLasts
+		applies := v.revision == q.Revision && v.end == q.End && v.scope == q.scope && v.landmarks[0].key <= q.Start && time.Since(v.made) < stretchLasts
 		if applies && (best == nil || unreached(v) < unreached(best)) {
 			best = v
 		}

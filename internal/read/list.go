@@ -21,8 +21,7 @@ import (
 
 const (
 	firstPieceKeys = 100
-	firstPageKeys  = 1000 // where the caller is going to hold that many anyway
-	firstListKeys  = 4096 // likewise, for a list without a limit whose values are of unknown size
+	firstListKeys  = 4096 // for a caller who is going to hold the whole list, if its values are of unknown size
 	maxPieceKeys   = 10_000
 	pieceBytes     = 2 << 20  // the target
 	maxPieceBytes  = 16 << 20 // a larger piece of several keys is asked for again, smaller
@@ -73,6 +72,13 @@ func (s *Scanner) Page(ctx context.Context, q Query, limit int64) (page Page, er
 	return page, err
 }
 
+// Range returns what etcd would answer to one request for the first limit keys of q. As with etcd's
+// client, a value that the caller keeps does not keep the others in memory.
+func (s *Scanner) Range(ctx context.Context, q Query, limit int64) (Page, error) {
+	q.separate = true
+	return s.readPiece(ctx, q, limit, nil)
+}
+
 // Count counts the keys under prefix at revision, or at the newest if that is 0.
 func (s *Scanner) Count(ctx context.Context, prefix string, revision int64) (int64, error) {
 	start, end := rpc.PrefixRange(prefix)
@@ -94,13 +100,9 @@ func concatenate(pieces iter.Seq2[Page, error]) (page Page, _ error) {
 	return page, nil
 }
 
-// Pieces yields the first limit keys of q, or all of them if limit is 0, in
-// pieces of a few megabytes, and at least one.
-func (s *Scanner) Pieces(ctx context.Context, q Query, limit int64) iter.Seq2[Page, error] {
-	if limit == 0 {
-		return s.firstPieceThenStream(ctx, q, sizer{keys: firstPieceKeys, bytes: pieceBytes, cap: s.pieceLimit})
-	}
-	return s.byRequests(ctx, q, limit, sizer{keys: min(limit, firstPageKeys), bytes: pieceBytes, cap: s.pieceLimit})
+// Pieces yields all of q, in pieces of a few megabytes, and at least one.
+func (s *Scanner) Pieces(ctx context.Context, q Query) iter.Seq2[Page, error] {
+	return s.firstPieceThenStream(ctx, q, sizer{keys: firstPieceKeys, bytes: pieceBytes, cap: s.pieceLimit})
 }
 
 // Pages yields all of q, limit keys at a time, and at least one page. Once the

@@ -6,6 +6,7 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
@@ -38,6 +39,7 @@ func cheapToCount(remaining, limit int64) bool {
 
 // readPiece returns the first limit keys of q.
 func (s *Scanner) readPiece(ctx context.Context, q Query, limit int64, opts []grpc.CallOption) (Page, error) {
+	q.scope = conn.ScopeOf(ctx)
 	known := s.landmarks.furthest(q)
 	if known != nil {
 		page, err := s.readToLandmark(ctx, q, limit, known, opts)
@@ -89,7 +91,7 @@ func (s *Scanner) lookAhead(ctx context.Context, q Query, limit int64, known *st
 	if cheapToCount(remaining, limit) {
 		return nil, errNoLandmark
 	}
-	q.KeysOnly = true
+	q.KeysOnly, q.separate = true, false
 	keys := min(lookAheadGrowth*(known.listed-remaining), maxLookAheadKeys, maxLookAheadBytes/known.meanBytes)
 	for ; keys >= minLookAheadPages*limit; keys /= 4 {
 		page, err := s.readRange(ctx, q, keys, s.pieceLimit)

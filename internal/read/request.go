@@ -20,7 +20,9 @@ type Query struct {
 	Revision   int64 // 0: the newest
 	KeysOnly   bool
 
-	epoch *conn.Epoch // of the pages so far; nil before the first
+	epoch    *conn.Epoch // of the pages so far; nil before the first
+	scope    conn.Scope  // of the caller
+	separate bool        // each key and value gets memory of its own
 }
 
 func (q Query) request(limit int64) *pb.RangeRequest {
@@ -64,7 +66,10 @@ func (p Page) meanBytes() int64 {
 
 // readRange makes one plain request.
 func (s *Scanner) readRange(ctx context.Context, q Query, limit int64, opts ...grpc.CallOption) (Page, error) {
-	reply, err := s.kv.Range(ctx, q.request(limit), append(opts, slabCodec)...)
+	if !q.separate {
+		opts = append(opts, slabCodec)
+	}
+	reply, err := s.kv.Range(ctx, q.request(limit), opts...)
 	epoch := cmp.Or(q.epoch, s.history.Epoch())
 	if err := cmp.Or(epoch.Err(), err); err != nil {
 		return Page{}, err

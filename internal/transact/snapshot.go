@@ -42,7 +42,8 @@ func (s *snapshot) knows(key string) bool {
 		return true
 	}
 	for r, kvs := range s.ranges {
-		if !strings.HasPrefix(key, r.prefix) {
+		// Of a range with too many keys only the first are loaded, so it says nothing of the others.
+		if !strings.HasPrefix(key, r.prefix) || len(kvs) > MaxRangeKeys {
 			continue
 		}
 		switch i, found := slices.BinarySearchFunc(kvs, key, func(kv *mvccpb.KeyValue, key string) int { return strings.Compare(string(kv.Key), key) }); {

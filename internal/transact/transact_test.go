@@ -59,7 +59,7 @@ func TestNoSequenceOfFaultsMisleadsATransaction(t *testing.T) {
 
 func (sc copying) simulate(t *testing.T, run *model.Run, receipts string) bool {
 	conn := model.Conn(run.Serve)
-	committer := write.NewCommitter(conn, leasing.New(conn, nil, nil), receipts, nil)
+	committer := write.NewCommitter(write.Config{Conn: conn, Nests: func() bool { return true }, Leases: leasing.New(conn, nil, nil), ReceiptPrefix: receipts})
 	defer committer.Close()
 	_, err := committer.Commit(t.Context(), txn.Request{Writes: []txn.Write{{Key: "from"}, {Key: "k", Delete: !sc.exists}}}, write.Options{})
 	require.NoError(t, err)

@@ -28,7 +28,7 @@ import (
 
 // newUpdater takes the number of seconds in a TTL for the ID of its lease.
 func newUpdater(conn model.Conn, receipts string) (*Updater, *write.Committer) {
-	c := write.NewCommitter(conn, leasing.New(conn, nil, nil), receipts, nil)
+	c := write.NewCommitter(write.Config{Conn: conn, Nests: func() bool { return true }, Leases: leasing.New(conn, nil, nil), ReceiptPrefix: receipts})
 	return New(read.NewGetter(conn, nil, false), func(ctx context.Context, w txn.Write, ttl time.Duration, guards []txn.Guard, veto func() error) (txn.Result, clientv3.LeaseID, error) {
 		if ttl != 0 {
 			w.LeaseID = clientv3.LeaseID(ttl.Seconds())

@@ -5,6 +5,7 @@
 // A write passes through these files:
 //
 //   - request.go and encode.go check a txn.Request and turn it into an etcd transaction.
+//     forward.go takes a transaction that a program has made with etcd's client types.
 //   - committer.go makes attempts at the transaction for as long as outcome.go says to.
 //   - share.go puts an attempt into a batch, if the caller allows that.
 //   - receipt.go sends the batch or the lone attempt. If the reply is lost, it uses a receipt (a
@@ -16,7 +17,10 @@ package write
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"slices"
+	"sync/atomic"
+	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
@@ -24,27 +28,39 @@ import (
 	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/leasing"
-	"github.com/modrev-kv/modrev/internal/rpc"
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
 // Committer commits the writes of one Store. It is safe for concurrent use.
 type Committer struct {
 	kv      pb.KVClient // makes one attempt
+	nests   func() bool // see conn.Cluster.Nests
+	log     *slog.Logger
 	metrics *telemetry.Metrics
 	slots   *slotPool // nil without receipts
 	// Writes that only delete and carry no receipt are batched in deletes, and all others in puts.
 	// A full database refuses any transaction that has a put, but must still take deletes.
 	puts, deletes *sharer
+	// receiptsRefused is when etcd last took a program's write only without its receipt, or nil.
+	receiptsRefused atomic.Pointer[time.Time]
 }
 
-// NewCommitter returns a Committer on cc, which must never resend a call. It keeps
-// receipts under receiptPrefix, unless that is empty.
-func NewCommitter(cc grpc.ClientConnInterface, leases *leasing.Leases, receiptPrefix string, metrics *telemetry.Metrics) *Committer {
-	c := &Committer{kv: pb.NewKVClient(cc), metrics: metrics}
-	c.puts, c.deletes = newSharer(c, receiptPrefix != ""), newSharer(c, false)
-	if receiptPrefix != "" {
-		c.slots = newSlotPool(cc, leases, receiptPrefix)
+// Config is what a Committer is made of.
+type Config struct {
+	Conn          grpc.ClientConnInterface // must never resend a call
+	Nests         func() bool              // see conn.Cluster.Nests
+	Leases        *leasing.Leases
+	ReceiptPrefix string // empty for no receipts
+	Metrics       *telemetry.Metrics
+	Log           *slog.Logger
+}
+
+// NewCommitter returns a Committer.
+func NewCommitter(cfg Config) *Committer {
+	c := &Committer{kv: pb.NewKVClient(cfg.Conn), nests: cfg.Nests, log: cfg.Log, metrics: cfg.Metrics}
+	c.puts, c.deletes = newSharer(c, cfg.ReceiptPrefix != ""), newSharer(c, false)
+	if cfg.ReceiptPrefix != "" {
+		c.slots = newSlotPool(cfg.Conn, cfg.Leases, cfg.ReceiptPrefix)
 	}
 	return c
 }
@@ -70,9 +86,6 @@ type Options struct {
 	// Bare sends the write without a receipt, and leaves it out of the counts of conflicts and
 	// unknown outcomes. It is mainly for the library's own keys.
 	Bare bool
-	// OwnsValues says that the caller will not change the values of the puts, even after Do has
-	// returned an error. They then need not be copied when the write waits for a batch.
-	OwnsValues bool
 	// Patient makes an attempt wait longer on a member that has stopped answering, where giving up
 	// would leave its outcome unknown. See conn.Patient. A write with a receipt ignores it.
 	Patient bool
@@ -83,14 +96,17 @@ type Options struct {
 	// verdictOnly says that, of a success, the caller needs only the revision. The responses to the
 	// operations then need not be rebuilt if the reply is lost.
 	verdictOnly bool
+	// borrowed says that the transaction is a program's own, which must not be changed, nor read
+	// once the call has returned.
+	borrowed bool
 }
 
 // Do commits body. It returns etcd's reply or, if that was lost, an equal one that it has rebuilt.
 //
 // The caller must not change body after an error, because a batch may still be reading it. The
-// bytes of the put values are free for reuse, though: unless opts.OwnsValues is set, a write that
-// has to queue points body at copies of them. Those copies are recycled when Do returns without an
-// error, so body must not be sent again after that.
+// bytes of the put values are free for reuse, though: a write that has to queue points body at
+// copies of them. Those copies are recycled when Do returns without an error, so body must not be
+// sent again after that.
 func (c *Committer) Do(ctx context.Context, body *pb.TxnRequest, opts Options) (*pb.TxnResponse, error) {
 	w := &write{Options: opts, body: body}
 	for key := range writtenKeys(body) {
@@ -107,33 +123,13 @@ func (c *Committer) Do(ctx context.Context, body *pb.TxnRequest, opts Options) (
 	return reply, err
 }
 
-// DoFitting is Do for a transaction whose author left no room for a receipt. It sends body without
-// one if body deletes keys under the receipts' prefix, or if it was refused as too large, since it
-// may fit etcd's limits without the receipt.
-func (c *Committer) DoFitting(ctx context.Context, body *pb.TxnRequest, opts Options) (*pb.TxnResponse, error) {
-	if c.slots == nil {
-		return c.Do(ctx, body, opts)
-	}
-	start, end := rpc.PrefixRange(c.slots.prefix)
-	receipts := &pb.RangeRequest{Key: []byte(start), RangeEnd: []byte(end)}
-	if rpc.EachOp(body, func(op *pb.RequestOp) bool {
-		return op.GetRequestDeleteRange() == nil || !overlap(spanOf(op), receipts)
-	}) {
-		reply, err := c.Do(ctx, body, opts)
-		if !errors.Is(err, fault.ErrTooLarge) || errors.Is(err, fault.ErrOutcomeUnknown) {
-			return reply, err
-		}
-	}
-	opts.Bare = true
-	return c.Do(ctx, body, opts)
-}
-
 // write is one call to Do.
 type write struct {
 	Options
 	body   *pb.TxnRequest
 	groups []string // of the keys that it writes
-	values *[]byte  // holds the copies of its values, if it has had to queue
+	copied bool     // it has had to queue, and no longer points to its caller's memory
+	values *[]byte  // holds the copies of its values
 	bytes  int      // at least what body takes on the wire; set if it may share
 }
 
@@ -172,10 +168,10 @@ func (c *Committer) run(ctx context.Context, w *write, s state) (reply *pb.TxnRe
 func (c *Committer) attempt(ctx context.Context, w *write, s state) (*pb.TxnResponse, error) {
 	var a answer
 	var err error
-	switch {
-	case w.Share && !s.receipt && onlyDeletes(w.body):
+	switch share := w.Share && c.nests(); {
+	case share && !s.receipt && onlyDeletes(w.body):
 		a, err = c.deletes.commit(ctx, w)
-	case w.Share && s.receipt == c.puts.receipts:
+	case share && s.receipt == c.puts.receipts:
 		a, err = c.puts.commit(ctx, w)
 	default:
 		a, err = c.send(ctx, w.body, s.receipt, patience(w)...)

@@ -167,7 +167,7 @@ func overlap(a, b *pb.RangeRequest) bool {
 }
 
 // holds reports whether c is true of every key in its range. An absent key counts as all
-// zeros, and has no value to compare.
+// zeros, and has no value to compare. etcd takes a relation that it does not know for true.
 func holds(c *pb.Compare, kvs []*mvccpb.KeyValue) bool {
 	if len(kvs) == 0 {
 		return c.Target != pb.Compare_VALUE && holds(c, []*mvccpb.KeyValue{{}})
@@ -178,8 +178,8 @@ func holds(c *pb.Compare, kvs []*mvccpb.KeyValue) bool {
 			pb.Compare_CREATE: cmp.Compare(kv.CreateRevision, c.GetCreateRevision()), pb.Compare_MOD: cmp.Compare(kv.ModRevision, c.GetModRevision()),
 			pb.Compare_LEASE: cmp.Compare(kv.Lease, c.GetLease()),
 		}[c.Target]
-		return !map[pb.Compare_CompareResult]bool{
-			pb.Compare_EQUAL: order == 0, pb.Compare_NOT_EQUAL: order != 0, pb.Compare_GREATER: order > 0, pb.Compare_LESS: order < 0,
+		return map[pb.Compare_CompareResult]bool{ // whether kv contradicts c
+			pb.Compare_EQUAL: order != 0, pb.Compare_NOT_EQUAL: order == 0, pb.Compare_GREATER: order <= 0, pb.Compare_LESS: order >= 0,
 		}[c.Result]
 	})
 }

@@ -56,7 +56,7 @@ func (c *Committer) send(ctx context.Context, t *pb.TxnRequest, receipt bool, op
 	}
 	s, err := c.slots.take(ctx)
 	if err != nil {
-		return answer{}, fmt.Errorf("preparing a receipt: %w", fault.Classify(ctx, err).Unsent())
+		return answer{}, fmt.Errorf("preparing a receipt under %s: %w", fault.Key(c.slots.prefix), fault.Classify(ctx, err).Unsent())
 	}
 	key := []byte(s.key)
 	reply, err := c.sendOnce(ctx, &pb.TxnRequest{

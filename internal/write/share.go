@@ -12,6 +12,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/modrev-kv/modrev/internal/batch"
 	"github.com/modrev-kv/modrev/internal/conn"
@@ -83,12 +84,17 @@ func (w *write) measure() (plain bool) {
 var valueBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
 // ownValues points w's puts at copies of their values. A caller whose context ends may reuse its
-// buffers at once, while the batch that has its write is still being sent.
+// buffers at once, while the batch that has its write is still being sent. Of a borrowed
+// transaction that is true of the keys and comparisons too, so it is copied whole.
 func (w *write) ownValues() {
-	if w.OwnsValues {
+	if w.copied {
 		return
 	}
-	w.OwnsValues, w.values = true, valueBuffers.Get().(*[]byte)
+	if w.copied = true; w.borrowed {
+		w.body = proto.CloneOf(w.body)
+		return
+	}
+	w.values = valueBuffers.Get().(*[]byte)
 	*w.values = slices.Grow((*w.values)[:0], w.bytes)
 	rpc.EachOp(w.body, func(op *pb.RequestOp) bool {
 		if put := op.GetRequestPut(); put != nil {

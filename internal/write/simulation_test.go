@@ -58,7 +58,7 @@ func simulate(ctx context.Context, run *model.Run, sc scenario, how setting) err
 	if how.receipts {
 		receipts = "/receipts/"
 	}
-	c := NewCommitter(model.Conn(run.Serve), leasing.New(model.Conn(run.Serve), nil, nil), receipts, nil)
+	c := NewCommitter(Config{Conn: model.Conn(run.Serve), Nests: func() bool { return true }, Leases: leasing.New(model.Conn(run.Serve), nil, nil), ReceiptPrefix: receipts})
 	defer c.Close()
 	if how.shared {
 		// Each write goes in a batch, beside one that succeeds and one that loses.

@@ -48,6 +48,12 @@ type slotLease struct {
 
 // slotPool makes slots as they are needed, and keeps them for reuse.
 //
+// Callers of all Scopes use the same slots. That is harmless, because a slot holds nothing of a
+// caller's, and an attempt compares, rewrites and fences it under the caller's own metadata, so etcd
+// checks that caller's permission. Only the renewal of the lease uses another's, and if that is
+// refused, the lease is replaced. A pool for each Scope would cost a lease for each write where an
+// interceptor gives every call an ID of its own.
+//
 // Each slot is idle, abandoned or with an attempt. It has one token in existing
 // from before its key is made until it is gone or left to expire, so sending to
 // idle or abandoned never blocks.

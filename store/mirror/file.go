@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
+	"runtime"
 	"runtime/debug"
 	"syscall"
 	"time"
@@ -27,13 +29,14 @@ var errInUse = errors.New("another mirror has the file open")
 // until it holds a whole revision.
 type file struct {
 	path, prefix string
-	db           *bbolt.DB
+	db           *bbolt.DB // nil if it could not be opened again after a rename
 	draft        bool
+	rename       func(from, to string) error
 }
 
 // openFile returns what the file holds, or no snapshot if it is new.
 func openFile(path, prefix string) (*file, *snapshot, error) {
-	f := &file{path: path, prefix: prefix}
+	f := &file{path: path, prefix: prefix, rename: os.Rename}
 	info, err := os.Stat(path)
 	if errors.Is(err, fs.ErrNotExist) || err == nil && info.Mode().IsRegular() && info.Size() == 0 {
 		return f, nil, f.openDraft()
@@ -136,13 +139,14 @@ func recoverAsDamage(do func() error) (err error) {
 
 // write stores s in one transaction, so a kill leaves it or the one before.
 func (f *file) write(s *snapshot, keys map[string]bool) error {
-	err := recoverAsDamage(func() error {
-		return f.db.Update(func(tx *bbolt.Tx) error { return writeSnapshot(tx, f.prefix, s, keys) })
-	})
+	err := f.reopen()
+	if err == nil {
+		err = recoverAsDamage(func() error {
+			return f.db.Update(func(tx *bbolt.Tx) error { return writeSnapshot(tx, f.prefix, s, keys) })
+		})
+	}
 	if err == nil && f.draft {
-		if err = os.Rename(f.path+draftSuffix, f.path); err == nil {
-			f.draft = false
-		}
+		err = f.promote()
 	}
 	if err != nil {
 		return fmt.Errorf("writing %s: %w", f.path, err)
@@ -150,9 +154,47 @@ func (f *file) write(s *snapshot, keys map[string]bool) error {
 	return nil
 }
 
-func (f *file) close() error {
+// promote gives the draft its real name. It closes the draft for that, because Windows does not
+// rename an open file.
+func (f *file) promote() error {
+	err := f.db.Close()
+	if f.db = nil; err == nil {
+		err = f.rename(f.path+draftSuffix, f.path)
+	}
+	f.draft = err != nil
+	return errors.Join(err, f.reopen(), syncDirectory(filepath.Dir(f.path)))
+}
+
+// reopen opens the file if promote has left it closed.
+func (f *file) reopen() (err error) {
+	switch {
+	case f.db != nil:
+	case f.draft:
+		f.db, err = openDB(f.path+draftSuffix, false)
+	default:
+		f.db, err = openDB(f.path, false)
+	}
+	return err
+}
+
+// syncDirectory makes a rename survive a power cut. Windows cannot sync a directory.
+func syncDirectory(path string) error {
+	if runtime.GOOS == "windows" {
+		return nil
+	}
+	directory, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(directory.Sync(), directory.Close())
+}
+
+func (f *file) close() (err error) {
+	if f.db != nil {
+		err = f.db.Close()
+	}
 	if f.draft {
 		_ = os.Remove(f.path + draftSuffix) // the next Open would
 	}
-	return f.db.Close()
+	return err
 }

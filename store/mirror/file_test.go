@@ -105,3 +105,28 @@ func TestARefusalByTheSystemIsNoDamage(t *testing.T) {
 	}
 	require.ErrorIs(t, blame(errBadPage), ErrDamaged)
 }
+
+func TestDraftIsClosedWhileItIsRenamed(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "m")
+	f, _, err := openFile(path, "/m/")
+	require.NoError(t, err)
+	refusal := error(syscall.EACCES)
+	f.rename = func(from, to string) error {
+		db, err := openDB(from, false)
+		require.NoError(t, err, "Windows does not rename a file that is open")
+		require.NoError(t, db.Close())
+		if refusal != nil {
+			return refusal
+		}
+		return os.Rename(from, to)
+	}
+	require.ErrorIs(t, f.write(newSnapshot(1, 2), nil), refusal)
+	refusal = nil
+	require.NoError(t, f.write(newSnapshot(1, 3), nil))
+	require.NoError(t, f.write(newSnapshot(1, 4), nil))
+	require.NoError(t, f.close())
+	f, s, err := openFile(path, "/m/")
+	require.NoError(t, err)
+	assert.EqualValues(t, 4, s.revision)
+	require.NoError(t, f.close())
+}

@@ -4,6 +4,7 @@ package rig
 import (
 	"context"
 	"flag"
+	"fmt"
 	"os"
 	"strings"
 	"sync"
@@ -121,3 +122,18 @@ func Must[T any](value T, err error) T {
 
 // Second returns only the error of a call.
 func Second[T any](_ T, err error) error { return err }
+
+var (
+	firstSeed = flag.Uint64("seed", 1, "the first seed of the randomized tests")
+	seedCount = flag.Uint64("seeds", 1, "how many seeds the randomized comparisons with etcd's client run")
+)
+
+// EachSeed runs test for each of the seeds that the flags ask for.
+func EachSeed(t *testing.T, test func(t *testing.T, seed uint64)) {
+	for seed := *firstSeed; seed < *firstSeed+*seedCount; seed++ {
+		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) { test(t, seed) })
+	}
+}
+
+// Seed returns the first seed that the flags ask for.
+func Seed() uint64 { return *firstSeed }

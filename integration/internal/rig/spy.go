@@ -133,7 +133,7 @@ func (s *Spy) Stall(t *testing.T, call func(context.Context) error) (resume func
 	resume = s.Jam(t, func(int) { _ = call(t.Context()) })
 	Eventually(t, "a call stays in the queue", func() bool {
 		ctx, cancel := context.WithCancel(t.Context())
-		defer cancel()
+		t.Cleanup(cancel) // a call that was sent stays in flight
 		queued := make(chan bool, 1)
 		note := sync.OnceFunc(func() { queued <- strings.Contains(string(debug.Stack()), ").join(") })
 		held := s.Read(func() int { return s.held })

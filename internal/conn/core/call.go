@@ -39,6 +39,7 @@ const (
 type Call struct {
 	Kind            Kind
 	Unary           bool
+	ViaLeader       bool      // it is no write, but like one it is lost if the leader is
 	Patient         bool      // it is a write whose caller would rather wait than not know
 	Resendable      bool      // that write applies at most once, though a second copy may not learn its outcome
 	Began, Deadline time.Time // Deadline is zero if there is none
@@ -55,7 +56,7 @@ func (c *Core) ReasonToAbandon(conn *Conn, call Call) string {
 		return ""
 	case c.shouldMove(conn, call, now), call.Kind == Stream && conn.member.main().behind() && c.best == well:
 		return "the member was set aside"
-	case call.Kind == Write && c.lostInElection(conn, call, now):
+	case (call.Kind == Write || call.ViaLeader) && c.lostInElection(conn, call, now):
 		return "the leader changed"
 	case call.Unary && call.Deadline.IsZero() && conn.owesAnswer() && min(c.since(conn.quietSince, now), now.Sub(call.Began)) > Patience:
 		return "no reply in " + Patience.String()

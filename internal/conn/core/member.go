@@ -15,6 +15,8 @@ const (
 	redialAfter = 5 * time.Second
 	// spareLasts is how long a Spare is kept, which bounds the number that are open at once.
 	spareLasts = 4 * redialAfter
+	// warnEvery is the least time between two warnings about one member.
+	warnEvery = 5 * time.Second
 	// resolveEvery is how often the name of a member that is set aside is looked up again.
 	resolveEvery = 2 * time.Second
 	// closeIdleAfter applies to all connections but Main.
@@ -48,7 +50,9 @@ type Member struct {
 
 	rank               rank   // as of the last Step
 	problem            string // likewise; empty if it is healthy
-	reported           bool   // the problem has been logged
+	aside              bool   // it has been set aside for that problem
+	reported           bool   // the log has a warning of that
+	warned             time.Time
 	redialed, resolved time.Time
 }
 
@@ -68,6 +72,12 @@ func (m *Member) AddConn(use Use, now time.Time) *Conn {
 	return conn
 }
 
+// Configured reports whether the user has named m. If not, it came from the cluster's member list.
+func (m *Member) Configured() bool { return m.configured }
+
+// Configure takes note that the user has named m.
+func (m *Member) Configure() { m.configured = true }
+
 // NeedsMain reports whether m's Main connection is spent, so that another must be added.
 func (m *Member) NeedsMain() bool { return m.main().spent }
 
@@ -75,7 +85,7 @@ func (m *Member) NeedsMain() bool { return m.main().spent }
 func (m *Member) Problem() string { return m.problem }
 
 // Pending reports whether m has yet to prove healthy, but has not been set aside either.
-func (m *Member) Pending() bool { return m.problem != "" && !m.reported }
+func (m *Member) Pending() bool { return m.problem != "" && !m.aside }
 
 // Failure returns why m's last probe or call failed, unless a probe has passed since.
 func (m *Member) Failure() error { return m.main().failure }
@@ -121,13 +131,23 @@ func (c *Core) report(m *Member, now time.Time) {
 	default:
 		m.problem = ""
 	}
-	switch aside := unanswered || m.rank != well && m.rank != unknown; {
-	case aside && !m.reported:
-		m.reported = true
+	m.aside = unanswered || m.rank != well && m.rank != unknown || m.aside && m.problem != ""
+	// While calls find no member, the warning is repeated, so that the cause stands beside their errors.
+	stranded := c.best > silent && c.wanted.After(m.warned)
+	switch {
+	case m.aside && (!m.reported || stranded) && now.Sub(m.warned) >= warnEvery:
+		m.reported, m.warned = true, now
 		c.log(slog.LevelWarn, "etcd member set aside", slog.String("endpoint", m.name), slog.String("reason", m.problem))
-	case m.problem == "" && m.reported:
+	case !m.aside && m.reported:
 		m.reported = false
 		c.log(slog.LevelInfo, "etcd member readmitted", slog.String("endpoint", m.name))
+	}
+}
+
+// WarnAgain makes the next Step log each member that is set aside.
+func (c *Core) WarnAgain() {
+	for _, m := range c.members {
+		m.reported, m.warned = false, time.Time{}
 	}
 }
 
@@ -178,7 +198,7 @@ func (c *Core) planConns(m *Member, now time.Time, plan *Plan) {
 		m.redialed = now
 		plan.Redial = append(plan.Redial, m)
 	}
-	if m.reported && now.Sub(m.resolved) >= resolveEvery {
+	if m.aside && now.Sub(m.resolved) >= resolveEvery {
 		m.resolved = now
 		plan.Resolve = append(plan.Resolve, m)
 	}
