@@ -70,7 +70,7 @@ bench-apiserver: ## storage.Interface on modrev beside the stock one
 soak: ## deeper simulations, the comparisons with etcd's client on SEEDS fresh seeds, and the fault tests, each for SOAK
 	go test ./internal/transact -run NoSequence -faults 4
 	cd $(CONTROLPLANE) && go test $(RACE) . -run TestOwners -sequences 1000
-	go test ./integration/client -timeout 0 -run TestRandom -parallel 4 -seed $$(date +%s) -seeds $(SEEDS)
+	go test ./integration/client ./integration/watches -p 1 -timeout 0 -run TestRandom -parallel 4 -seed $$(date +%s) -seeds $(SEEDS)
 	seed=$$(date +%s); for shared in false true; do \
 		go test $(RACE) ./integration/faults -v -timeout 0 -run TestFaults -parallel 8 \
 			-soak $(SOAK) -seed $$seed -shared=$$shared -failures $(CURDIR)/out/soak || exit 1; \

@@ -80,7 +80,7 @@ func (r *Registry) awaitTurn(ctx context.Context, name string, after int64, c *c
 // watchTenure shows each change of name's tenure key after the given revision to
 // more. It returns nil once more returns false, or changes may have been missed.
 func (r *Registry) watchTenure(ctx context.Context, name string, after int64, more func(*mvccpb.Event) bool) error {
-	w := watch.Watch{Range: watch.Range{Key: r.tenureKey(name)}, After: after, Permitted: true}
+	w := watch.Watch{Range: watch.Range{Key: r.tenureKey(name)}, After: after}
 	err := r.store().Watches.Run(ctx, w, func(_ int64, events []*mvccpb.Event) bool { return more(events[len(events)-1]) })
 	if errors.Is(err, fault.ErrCompacted) || errors.Is(err, fault.ErrFutureRevision) {
 		return nil

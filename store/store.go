@@ -126,7 +126,7 @@ func newStore(cfg clientv3.Config, opts []Option) (*Store, error) {
 	p.KV = pb.NewKVClient(conn.Retrying{ClientConnInterface: cluster})
 	p.Getter = read.NewGetter(cluster, p.Metrics, !s.settings.loneGets)
 	p.Scanner = read.NewScanner(p.KV, cluster.History(), cfg.MaxCallRecvMsgSize)
-	p.Watches = watch.NewHub(cluster, cluster.History(), cluster.RoundTrip, p.Metrics)
+	p.Watches = watch.NewHub(cluster, cluster.History(), p.Metrics)
 	p.Leases = leasing.New(cluster, cluster.Proxied, s.ctx.Done())
 	p.Committer = write.NewCommitter(write.Config{
 		Conn: cluster, Nests: cluster.Nests, Leases: p.Leases, ReceiptPrefix: s.settings.receiptPrefix, Metrics: p.Metrics, Log: log,

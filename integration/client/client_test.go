@@ -231,7 +231,7 @@ func TestClientsWatchEndsWhenTheClusterIsRestored(t *testing.T) {
 	assert.Equal(t, rpctypes.ErrFutureRev, ended.Err(), "etcd's client would wait, and miss the next five writes")
 }
 
-func TestClientSharesGetsWatchesAndRenewals(t *testing.T) {
+func TestClientBatchesGetsAndKeepsWatchesAndRenewalsOnOneStream(t *testing.T) {
 	t.Parallel()
 	c, ctx := etcdtest.New(t), rig.Within(t, rig.Patience)
 	keys := rig.Numbered("/k/", 100)
@@ -266,13 +266,13 @@ func TestClientSharesGetsWatchesAndRenewals(t *testing.T) {
 	for _, events := range watches {
 		assert.Len(t, rig.Receive(t, events).Events, 1)
 	}
-	assert.Equal(t, 1, seen.Count("open watches"))
-	assert.Equal(t, 1, seen.Count("events"))
+	assert.Equal(t, len(watches), seen.Count("open watches"))
+	assert.Equal(t, 1, seen.Count(pb.Watch_Watch_FullMethodName))
 
 	for range 20 {
 		rig.Receive(t, rig.Must(client.KeepAlive(ctx, rig.Must(client.Grant(ctx, 60)).ID)))
 	}
-	assert.Less(t, seen.Count(pb.Lease_LeaseKeepAlive_FullMethodName), 5, "a slow renewal may add a stream")
+	assert.Equal(t, 1, seen.Count(pb.Lease_LeaseKeepAlive_FullMethodName))
 }
 
 func TestClientsWritesShareARevisionUnlessTheyJoinAnElection(t *testing.T) {

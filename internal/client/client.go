@@ -31,6 +31,7 @@ import (
 
 	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/parts"
+	"github.com/modrev-kv/modrev/internal/watch"
 	"github.com/modrev-kv/modrev/internal/write"
 )
 
@@ -57,6 +58,8 @@ type bridge struct {
 	waiting *conn.ClientCall // describes the calls that wait for a member, as all of clientv3's do
 	open    context.Context  // ends when the client or the Store is closed
 	stop    context.CancelFunc
+
+	handovers watch.Handovers
 }
 
 // New returns a client on backend.

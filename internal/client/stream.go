@@ -31,7 +31,7 @@ func (b *bridge) newStream(caller context.Context, desc *grpc.StreamDesc, cc *gr
 	unhook := context.AfterFunc(b.open, func() { life.end(errClosed) })
 	context.AfterFunc(life.ctx, func() { unhook() })
 	if method == pb.Watch_Watch_FullMethodName {
-		return b.newWatchStream(life), nil
+		return watchStream{life, b.Watches.Relay(life.ctx, &b.handovers, opts)}, nil
 	}
 	s := &forwardedStream{streamContext: life, harmless: harmlessToRepeat[method], policy: conn.Bounded}
 	if method == pb.Maintenance_Snapshot_FullMethodName {
@@ -82,7 +82,7 @@ func (s streamContext) fail(err error) error {
 // request is sent once more. After that, a failure reaches the caller as on etcd's client.
 type forwardedStream struct {
 	streamContext
-	harmless bool         // its request may be repeated even if etcd has not refused it
+	harmless bool // its request may be repeated even if etcd has not refused it
 	policy   conn.Policy
 	open     func() error // sets stream
 

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"math"
 	"strings"
 	"sync/atomic"
@@ -12,7 +11,6 @@ import (
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/peer"
@@ -220,73 +218,4 @@ func (c *Cluster) explain(ctx context.Context, call *call, err error) *fault.Err
 		}
 	}
 	return failure
-}
-
-// NewStream makes one attempt to open a stream. The stream fails with a
-// transient error if its member is set aside or its token has expired.
-func (c *Cluster) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	token, err := c.signIn(ctx)
-	if err != nil {
-		return nil, err
-	}
-	call, failure := c.begin(ctx, streamTraffic(method), token)
-	if failure != nil {
-		return nil, failure
-	}
-	context.AfterFunc(call.ctx, func() { call.conn.member.untrack(call, false) })
-	tellPeer(call.conn, opts)
-	s := &clientStream{cluster: c, ctx: ctx, call: call, epoch: c.history.Epoch()}
-	// Open has checked only the members that it could reach.
-	if v := call.conn.peer.Load().Version; call.traffic.watch && v != "" && !v.has(Progress) {
-		return nil, s.end(&fault.Error{Class: fault.ErrInvalid, Cause: clientv3.ErrOldCluster, Refused: true})
-	}
-	if s.ClientStream, err = call.newStream(desc, method, opts); err != nil {
-		return nil, s.end(err)
-	}
-	return s, nil
-}
-
-// clientStream checks each message of a stream as Invoke checks a reply, and classifies the error
-// that ends the stream.
-type clientStream struct {
-	grpc.ClientStream
-	cluster *Cluster
-	ctx     context.Context
-	call    *call
-	epoch   *Epoch
-}
-
-func (s *clientStream) SendMsg(message any) error {
-	if s.call.unanswered.Load() == nil {
-		s.call.unanswered.Store(new(time.Now()))
-	}
-	return s.ClientStream.SendMsg(message)
-}
-
-func (s *clientStream) RecvMsg(message any) error {
-	err := s.ClientStream.RecvMsg(message)
-	if err == nil {
-		s.call.unanswered.Store(nil)
-		s.call.pinned.Store(s.call.client != nil && s.call.traffic.use == core.Scans)
-		err = s.cluster.checkReply(s.call.conn, message, s.epoch, 0)
-	}
-	if err != nil {
-		return s.end(err)
-	}
-	// etcd refuses a watch with a message on the stream, and not with an error. A stream keeps the
-	// token that it was opened with, so if that has expired, only a new stream helps.
-	if r, ok := message.(*pb.WatchResponse); ok && r.Canceled && r.Created {
-		if s.cluster.session.expire(s.call.token, fault.WatchRefusal(r.CancelReason)) {
-			return s.end(fault.Unavailable("the auth token expired"))
-		}
-	}
-	return nil
-}
-
-func (s *clientStream) end(err error) error {
-	defer s.call.cancel(nil)
-	if errors.Is(err, io.EOF) {
-		return io.EOF
-	}
-	return s.cluster.explain(s.ctx, s.call, err)
 }

@@ -173,14 +173,8 @@ func (c *Cluster) History() *History { return &c.history }
 // Proxied reports whether any endpoint is a grpc-proxy.
 func (c *Cluster) Proxied() bool { return c.route.Load().proxied }
 
-// LeaderlessFor returns for how long members have answered, and none of them has had a
-// leader. It is 0 if that is not so.
-func (c *Cluster) LeaderlessFor() time.Duration {
-	if since := c.route.Load().leaderlessSince; !since.IsZero() {
-		return time.Since(since)
-	}
-	return 0
-}
+// TellsProgress reports whether every endpoint does, as far as is known. See Peer.TellsProgress.
+func (c *Cluster) TellsProgress() bool { return c.route.Load().tellsProgress }
 
 // State says in gRPC's terms whether any member can be reached. changed is closed when a review
 // finds a different state.
@@ -189,8 +183,8 @@ func (c *Cluster) State() (_ connectivity.State, changed <-chan struct{}) {
 	return r.state, r.stateChanged
 }
 
-// RoundTrip returns the probe latency of the nearest member that can take calls, or 0.
-func (c *Cluster) RoundTrip() time.Duration {
+// roundTrip returns the probe latency of the nearest member that can take calls, or 0.
+func (c *Cluster) roundTrip() time.Duration {
 	if usable := c.route.Load().usable; len(usable) > 0 {
 		return slices.MinFunc(usable, func(a, b choice) int { return cmp.Compare(a.latency, b.latency) }).latency
 	}

@@ -22,6 +22,9 @@ const (
 	minConnectTimeout = 20 * time.Second
 	// wideWindow is the largest that gRPC would grow a window to.
 	wideWindow = 16 << 20
+	// A stream that is not being read buffers a whole window. So that of a backlog is no larger than
+	// it takes to fetch backlogRate bytes a second, and at least narrowWindow.
+	backlogRate, narrowWindow = 320 << 20, 1 << 20
 )
 
 // MessageLimits returns the sizes of the largest request and reply under cfg.
@@ -48,7 +51,11 @@ func dial(c *conn) (*grpc.ClientConn, error) {
 	// that little queues ahead of a small one. Elsewhere a wide, fixed window
 	// spares the pings which that takes, and fills a long link at once.
 	if c.use != core.Bulk && c.use != core.Streams {
-		opts = append(opts, grpc.WithStaticStreamWindowSize(wideWindow), grpc.WithStaticConnWindowSize(wideWindow))
+		window := int32(wideWindow)
+		if c.use == core.Backlogs {
+			window = int32(min(max(m.cluster.roundTrip().Seconds()*backlogRate, narrowWindow), wideWindow))
+		}
+		opts = append(opts, grpc.WithStaticStreamWindowSize(window), grpc.WithStaticConnWindowSize(wideWindow))
 	}
 	if m.socket != "" && (cfg.TLS == nil || cfg.TLS.ServerName == "") {
 		opts = append(opts, grpc.WithAuthority(m.socket))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync/atomic"
+	"time"
 
 	"github.com/modrev-kv/modrev/internal/fault"
 )
@@ -16,6 +17,8 @@ type History struct{ current atomic.Pointer[Epoch] }
 // as far as its answers show. A revision means something only within one.
 type Epoch struct {
 	newest atomic.Int64
+	heard  atomic.Int64 // when an answer last showed a revision, as a time.Duration since began
+	began  time.Time
 	ctx    context.Context // ends with the Epoch, and its cause says why
 	cancel context.CancelCauseFunc
 }
@@ -29,7 +32,7 @@ func (h *History) Epoch() *Epoch {
 }
 
 func newEpoch() *Epoch {
-	e := &Epoch{}
+	e := &Epoch{began: time.Now()}
 	e.ctx, e.cancel = context.WithCancelCause(context.Background())
 	return e
 }
@@ -44,6 +47,12 @@ func (h *History) Restart(why string) {
 // Newest returns the highest revision that any answer has shown, or 0.
 func (e *Epoch) Newest() int64 { return e.newest.Load() }
 
+// IsFresh reports whether an answer has shown a revision so recently that Newest cannot be far behind.
+func (e *Epoch) IsFresh() bool {
+	const freshFor = 250 * time.Millisecond
+	return time.Since(e.began)-time.Duration(e.heard.Load()) < freshFor
+}
+
 // AfterEnd is context.AfterFunc for the end of the Epoch.
 func (e *Epoch) AfterEnd(f func()) (stop func() bool) { return context.AfterFunc(e.ctx, f) }
 
@@ -57,6 +66,9 @@ func (e *Epoch) Err() error {
 
 // Saw raises Newest to revision, which must be from the answer to a request sent during e.
 func (e *Epoch) Saw(revision int64) {
+	if revision > 0 {
+		e.heard.Store(int64(time.Since(e.began)))
+	}
 	for newest := e.Newest(); revision > newest && !e.newest.CompareAndSwap(newest, revision); {
 		newest = e.Newest()
 	}

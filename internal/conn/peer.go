@@ -8,9 +8,11 @@ import (
 
 // Peer is what is known of the other end of one connection.
 type Peer struct {
-	Version Version   // empty if it has not told
-	Proxy   bool      // it is grpc-proxy, or a gateway that may hide one
-	Since   time.Time // when it first answered. The connection has not broken since
+	Version Version // empty if it has not told
+	// Reticent says that etcd would not tell this user its version.
+	Reticent bool
+	Proxy    bool      // it is grpc-proxy, or a gateway that may hide one
+	Since    time.Time // when it first answered. The connection has not broken since
 }
 
 // PeerOption is a call option that receives the Peer of the call's connection.

@@ -69,7 +69,9 @@ func (p *prober) run(speaksForMember bool) core.Probe {
 	var statusTook time.Duration
 	askStatus := func() {
 		began := time.Now()
-		status, _ = pb.NewMaintenanceClient(p.conn).Status(p.ctx, &pb.StatusRequest{}) // some versions tell only root
+		var err error
+		status, err = pb.NewMaintenanceClient(p.conn).Status(p.ctx, &pb.StatusRequest{})
+		p.peer.Reticent = fault.FromEtcd(err) && errors.Is(fault.Classify(p.ctx, err), fault.ErrPermission)
 		statusTook = time.Since(began)
 	}
 	var asking sync.WaitGroup

@@ -1,7 +1,6 @@
 package conn
 
 import (
-	"cmp"
 	"context"
 	"math"
 	"slices"
@@ -16,15 +15,15 @@ import (
 
 // route is a core.Route in this package's terms. It never changes once published.
 type route struct {
-	usable, leaderless      []choice
-	leader                  *member
-	settled, proxied, nests bool
-	cluster, term           uint64
-	failure                 *fault.Error // set if usable is empty
+	usable, leaderless   []choice
+	leader               *member
+	settled, proxied     bool
+	nests, tellsProgress bool
+	cluster, term        uint64
+	failure              *fault.Error // set if usable is empty
 
-	leaderlessSince time.Time // zero unless leaderless is all that there is
-	state           connectivity.State
-	stateChanged    chan struct{} // closed when a route with a different state is published
+	state        connectivity.State
+	stateChanged chan struct{} // closed when a route with a different state is published
 }
 
 type choice struct {
@@ -44,10 +43,12 @@ func (c *Cluster) newRoute(r core.Route) *route {
 		return to
 	}
 	next := &route{usable: translate(r.Usable), leaderless: translate(r.Leaderless), settled: r.Settled, cluster: r.Cluster, term: r.Term}
+	next.nests, next.tellsProgress = c.allHave(Nesting), true
 	for _, m := range c.members {
-		next.proxied = next.proxied || m.mainConn().peer.Load().Proxy
+		peer := m.mainConn().peer.Load()
+		next.proxied = next.proxied || peer.Proxy
+		next.tellsProgress = next.tellsProgress && (peer.Since.IsZero() || peer.TellsProgress() || c.core.Foreign(m.state))
 	}
-	next.nests = c.allHave(Nesting)
 	if r.Leader != nil {
 		next.leader = find(r.Leader)
 	}
@@ -71,9 +72,6 @@ func (c *Cluster) newRoute(r core.Route) *route {
 // publish makes next the route of all new calls. The caller holds mu.
 func (c *Cluster) publish(next *route) {
 	last := c.route.Load()
-	if last != nil && len(next.usable) == 0 && len(next.leaderless) > 0 {
-		next.leaderlessSince = cmp.Or(last.leaderlessSince, time.Now())
-	}
 	if last != nil && last.state == next.state {
 		next.stateChanged = last.stateChanged
 	} else if next.stateChanged = make(chan struct{}); last != nil {

@@ -23,7 +23,7 @@ type traffic struct {
 	upload              int  // the size of a large request, or 0
 }
 
-func (t traffic) unary() bool { return t.use != core.Scans && t.use != core.Streams }
+func (t traffic) unary() bool { return t.use != core.Scans && t.kind != core.Stream }
 
 // unaryTraffic classifies a unary call by its request and its ReplySize and Patient options.
 func unaryTraffic(method string, request any, opts []grpc.CallOption) traffic {
@@ -140,7 +140,14 @@ func txnBytes(r *pb.TxnRequest) (size int) {
 	return size
 }
 
-func streamTraffic(method string) traffic {
+// Paced is a call option for a watch stream that is read only as fast as its consumer asks. It goes
+// on a connection where gRPC buffers little for a stream that is not being read.
+type Paced struct{ grpc.EmptyCallOption }
+
+func streamTraffic(method string, opts []grpc.CallOption) traffic {
+	if slices.ContainsFunc(opts, func(opt grpc.CallOption) bool { _, is := opt.(Paced); return is }) {
+		return traffic{kind: core.Stream, use: core.Backlogs, watch: true}
+	}
 	switch method {
 	case pb.KV_RangeStream_FullMethodName:
 		return traffic{kind: core.LargeRead, use: core.Scans}

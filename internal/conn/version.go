@@ -83,3 +83,10 @@ func (c *Cluster) AwaitVersion(ctx context.Context) error {
 		return nil
 	})
 }
+
+// TellsProgress reports whether p gives a true answer to a watch's progress request. grpc-proxy gives
+// none. A member that keeps its version from a user is taken to, since etcd began to do so only after
+// it had stopped answering too early.
+func (p Peer) TellsProgress() bool {
+	return !p.Proxy && (p.Version.has(Progress) || p.Version == "" && p.Reticent)
+}

@@ -16,7 +16,6 @@ const eventOverhead = 320
 type change struct {
 	revision int64
 	events   []*mvccpb.Event
-	periodic bool // it is a mark that nobody asked for
 	bytes    int64
 	holders  atomic.Int32
 }

@@ -1,22 +1,21 @@
-// Package watch runs all of a Store's watches on a few gRPC streams.
+// Package watch runs watches on a few gRPC streams, and resumes them when a member fails.
 //
-// A consumer's watch is a subscriber, which has a cursor and a queue. A watch at
-// the server is a feed, which serves any number of subscribers. Streams are read
-// as fast as they deliver, so no consumer delays another. A subscriber whose
-// queue fills is detached from its feed, and attaches again at its cursor once
-// the consumer has emptied the queue: etcd's history is the overflow buffer.
+// A watch in etcd is called a feed here, and stream.go puts feeds on streams. There are two kinds of
+// user. A [Relay] serves etcd's client types, and gives each of their watches a feed of its own. A
+// [Hub] serves a Store's watches, which are called subscribers, and lets them share.
 //
-// A stream for each watch would bound memory by flow control alone. But it
-// costs etcd two goroutines and 40 kB for each, and a proxy may allow only 100.
+// A subscriber always begins on a feed that starts at its own revision, so etcd itself checks its
+// permission and whether that revision has been compacted. Once that feed has caught up, the Hub
+// asks for the range's live feed, which starts at the present and so never lags. The subscriber
+// moves over when it has had every change that the live feed will not bring. Only then is its first
+// feed cancelled, so the move never exposes it to a compaction.
+//
+// Each subscriber has a queue. memory.go says what happens when one grows too long.
 package watch
 
 import (
-	"cmp"
-	"maps"
-	"slices"
-	"sync"
+	"context"
 	"sync/atomic"
-	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
@@ -25,161 +24,121 @@ import (
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
+// nearRevisions is how far behind a watch may be and still count as current. It bounds the size of
+// the message with which etcd brings such a watch up to date.
+const nearRevisions = 16
+
+// class keeps apart feeds that would trouble each other on one stream. etcd answers no progress
+// request on a stream while any watch there lags or starts in the future, and a stream that is not
+// read delays all of its feeds.
+type class uint8
+
 const (
-	// nearRevisions is how far behind a watch may be and still count as current. It bounds the size
-	// of the message with which etcd brings such a watch up to date.
-	nearRevisions = 16
-	// maxPrivateStreams bounds the watches at stage behindInPieces that have a stream to
-	// themselves. Any further ones share.
-	maxPrivateStreams = 16
-	// lanes is how many streams of one kind take turns at getting the new watches.
-	lanes = 4
-	// maxQueuedBytes bounds all queues together.
-	maxQueuedBytes = 128 << 20
-	// maxSharedRange is far below what any etcd takes. A request for a larger range could be
-	// refused as too large, which ends its stream, so it gets a stream of its own.
-	maxSharedRange = 64 << 10
+	starting class = iota // it names a start revision near the cluster's, or is a Relay's
+	live                  // it started at the present
+	ahead                 // it starts well in the future
+	behind                // it has a backlog, so its stream is read only while memory allows
+	paced                 // likewise, but it has a stream to itself, which is read as fast as it is consumed
 )
 
 // Hub runs the watches of one Store. It is safe for concurrent use, and runs goroutines only while
 // it has watches.
 type Hub struct {
-	watches   pb.WatchClient // makes one attempt
-	kv        pb.KVClient    // retries
-	history   *conn.History
-	roundTrip func() time.Duration
-	metrics   *telemetry.Metrics
+	pool    // whose lock guards all subscribers and topics too
+	history *conn.History
+	metrics *telemetry.Metrics
 
-	queuedBytes atomic.Int64 // of all queues; what several share counts once
-
-	mu          sync.Mutex // guards all streams, feeds and subscribers
 	subscribers map[*subscriber]struct{}
-	streams     map[streamKey]*stream     // those that take new feeds
-	lane        [Client + 1][stages]uint8 // the lane that gets new feeds, by kind and stage
+	topics      map[topicKey]*topic
+
+	queuedBytes  atomic.Int64  // of all queues; what several share counts once
+	backlogBytes int64         // of the last message on a stream that can be paused
+	room         chan struct{} // closed to wake the paused streams; nil if none waits
+	wantsBudget  bool          // one of them waits for queuedBytes to fall
 }
 
-// NewHub returns a Hub on cc, which must make one attempt at each call. history tells it when the
-// cluster was restored or replaced, and roundTrip how far away the cluster is.
-func NewHub(cc grpc.ClientConnInterface, history *conn.History, roundTrip func() time.Duration, metrics *telemetry.Metrics) *Hub {
-	return &Hub{
-		watches: pb.NewWatchClient(cc), kv: pb.NewKVClient(conn.Retrying{ClientConnInterface: cc}),
-		history: history, roundTrip: roundTrip, metrics: metrics, streams: map[streamKey]*stream{}, subscribers: map[*subscriber]struct{}{},
-	}
+// NewHub returns a Hub on cc, which must make one attempt at each call, and whose streams must be
+// conn.Streams. history tells it when the cluster was restored or replaced.
+func NewHub(cc grpc.ClientConnInterface, history *conn.History, metrics *telemetry.Metrics) *Hub {
+	h := &Hub{history: history, metrics: metrics, subscribers: map[*subscriber]struct{}{}, topics: map[topicKey]*topic{}}
+	h.init(cc, nil, h.waitForRoom)
+	return h
 }
 
-// stage says how far behind a watch is, and so how large a message its stream accepts. Watches at
-// different stages are on different streams, because etcd answers no progress request on a stream
-// while any watch there lags.
-//
-// A watch is current if it is within nearRevisions of the cluster. It is behind if it starts
-// further back, or if its stream has broken. If a message is then too large, makeRoom moves it on
-// to behindWhole or behindInPieces. From any stage, regroup returns it to current once it has
-// caught up.
-//
-// etcd catches a watch up with messages of 1,000 revisions, however large. It can cut them into
-// fragments, but at a cost that is quadratic in the events of a fragment. So fragments are asked
-// for only once a message has proved too large, and only if the values are large and so the events
-// few.
-type stage uint8
-
-const (
-	current        stage = iota // no limit: a message is about one revision, which is needed whole
-	behind                      // messages are limited, usually to maxCatchUpBytes
-	behindWhole                 // a message was over the limit and events are small: no limit
-	behindInPieces              // a message was over the limit and events are large: fragments
-	stages
-)
-
-// streamKey holds all in which two watches must agree to share a stream.
-type streamKey struct {
+// topicKey holds all in which two subscribers must agree to share a feed.
+type topicKey struct {
+	Range
 	epoch *conn.Epoch
 	scope conn.Scope
 	kind  Kind
-	stage stage
-	// lane tells apart streams that are otherwise alike. Each new feed may lag for a moment, so a
-	// steady flow of them would keep etcd from ever answering a stream's progress requests. When
-	// that happens, new feeds go to the next lane.
-	lane uint8
-	// owner, if not nil, has the stream to itself, which is then read only as fast
-	// as its consumer reads. Detaching would waste the rest of a huge message.
-	owner *subscriber
+	wait  *subscriber // waits are short, so they do not share
 }
 
-// attach gives s, which has no feed, one that starts at or before its cursor. It joins an existing
-// feed in any lane if it can, and otherwise makes one, and a stream if need be. The caller holds
-// mu.
-func (h *Hub) attach(s *subscriber) {
-	key := streamKey{epoch: s.epoch, scope: s.scopeKey, kind: s.Kind, stage: s.stage}
-	if s.stage == behindInPieces && h.privateStreams() < maxPrivateStreams || len(s.Key)+len(s.End) > maxSharedRange {
-		key.owner = s
-	}
-	if s.Kind != Wait {
-		for key.lane = range lanes {
-			if f := h.streams[key].joinable(s); f != nil {
-				f.add(s)
-				return
-			}
-		}
-		key.lane = h.lane[s.Kind][s.stage]
-	}
-	st := h.streams[key]
-	if st == nil {
-		st = h.startStream(key, s)
-		h.streams[key] = st
-	}
-	st.feedFor(s).add(s)
+// topic has the feeds of one topicKey.
+type topic struct {
+	key        topicKey
+	scope      context.Context // has the Scope of key, and never ends
+	live       *sharedFeed     // may be nil
+	refused    bool            // etcd has refused a live feed, so the subscribers stay where they are
+	catchingUp map[*sharedFeed]struct{}
 }
 
-func (h *Hub) privateStreams() (n int) {
-	for key := range h.streams {
-		if key.owner != nil {
-			n++
-		}
-	}
-	return n
+// placement says how a subscriber should begin.
+type placement struct {
+	class     class
+	fragments bool // etcd should cut its messages into pieces
+	// checked says that etcd has just shown that it would accept the watch and has its history.
+	checked bool
 }
 
-// enforceBudget empties queues if together they hold over maxQueuedBytes, beginning with those that
-// were read longest ago. Their watches later fetch the changes from etcd again. It goes down to
-// three quarters of the budget, so that it seldom has to run. The caller holds mu.
-func (h *Hub) enforceBudget() {
-	if h.queuedBytes.Load() <= maxQueuedBytes {
-		return
+// attach gives s a feed that starts at its cursor.
+func (h *Hub) attach(s *subscriber, p placement) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	t := h.topics[s.topic]
+	if t == nil {
+		t = &topic{key: s.topic, scope: s.scope, catchingUp: map[*sharedFeed]struct{}{}}
+		h.topics[s.topic] = t
 	}
-	now := time.Now()
-	lastRead := func(s *subscriber) time.Time { return cmp.Or(s.busySince, now) }
-	for _, s := range slices.SortedFunc(maps.Keys(h.subscribers), func(a, b *subscriber) int { return lastRead(a).Compare(lastRead(b)) }) {
-		// Consumers that are waiting sort last, and are spared. Each is about to take its first
-		// change, and would never get one that is larger than the budget if that were dropped.
-		if h.queuedBytes.Load() <= maxQueuedBytes*3/4 || s.busySince.IsZero() {
+	for f := range t.catchingUp {
+		// Such a feed brings what one of its own would, so a backlog is fetched once for both.
+		if f.floor == s.cursor && (!f.sent || p.checked) {
+			f.add(s)
 			return
 		}
-		if s.bytes > 0 {
-			s.detach(s.failure)
-			s.trim(0)
-		}
 	}
+	if p.class == paced && h.count(func(key streamKey) bool { return key.class == paced }) >= maxPacedStreams {
+		p.class = behind
+	}
+	f := h.newFeed(t, p.class, &pb.WatchCreateRequest{StartRevision: s.cursor + 1, Fragment: p.fragments})
+	f.floor, t.catchingUp[f] = s.cursor, struct{}{}
+	f.add(s)
+}
+
+// newFeed asks etcd for a watch of t's range. The caller holds mu.
+func (h *Hub) newFeed(t *topic, class class, request *pb.WatchCreateRequest) *sharedFeed {
+	request.Key, request.RangeEnd, request.PrevKv = []byte(t.key.Key), []byte(t.key.End), t.key.PrevKV
+	f := &sharedFeed{hub: h, topic: t, class: class, subscribers: map[*subscriber]struct{}{}}
+	f.request, f.owner = request, f
+	h.add(t.scope, streamKey{t.key.epoch, t.key.scope, t.key.kind, class}, &f.feed)
+	return f
 }
 
 // RequestProgress asks etcd for a progress mark of at least revision for the watches of one kind.
-// It skips a stream that has had such a mark or is already asking for one, except for kind Client,
-// whose callers expect an answer to every request.
+// It skips a stream that has had such a mark or is already asking for one.
 func (h *Hub) RequestProgress(kind Kind, revision int64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	for key, st := range h.streams {
-		if key.kind == kind && (kind == Client || st.progress.isNews(revision, key.epoch.Newest())) {
-			st.progress.want(revision)
-			st.progress.owed = kind == Client
-			st.wakeSender()
+	for st := range h.streams {
+		if st.key.kind == kind {
+			st.wantProgress(revision)
 		}
 	}
 }
 
-// signal wakes the goroutine that waits on c, a channel with room for one.
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
+func (st *stream) wantProgress(revision int64) {
+	if st.progress.isNews(revision, st.key.epoch.Newest()) {
+		st.progress.want(revision)
+		signal(st.work)
 	}
 }

@@ -21,13 +21,13 @@ type progress struct {
 
 	asked, answered int64     // requests sent, and those known to be answered or ignored
 	openSince       time.Time // when the first request since the last answer left; zero if none
-	lagged          time.Time // when a feed that lags was last created
 	reached, wanted int64     // the revision that all feeds have reached, and the one asked for
 	wantedMore      bool      // wanted has grown since the last request
-	owed            bool      // a client has asked, and no earlier request will do
+	owed            bool      // a program has asked, and no earlier request will do
+	forwarded       bool      // the last request was a program's
 }
 
-// barrier records when a feed was created, to tell the progress answers that etcd made before then
+// barrier records when a lagging feed was created, to tell the progress answers that etcd made before then
 // from the later ones. An earlier answer can arrive after the feed's confirmation. Applied to the
 // feed, it would move cursors past events that are still to come.
 type barrier struct {
@@ -35,13 +35,22 @@ type barrier struct {
 	revision int64 // of the server, after it had created the feed
 }
 
-// due reports whether to send a progress request now. If so, it records the request as sent.
-func (p *progress) due(now time.Time) bool {
+// rest makes the next request wait for the usual interval.
+func (p *progress) rest(now time.Time) { p.next, p.pause = now.Add(progressInterval), progressInterval }
+
+// due reports whether to send a progress request now. If so, it records the request as sent. Unless
+// useful is set, only a program's own request is sent.
+func (p *progress) due(now time.Time, useful bool) bool {
 	if now.Before(p.next) && !p.owed {
 		return false
 	}
+	if !useful && !p.owed {
+		p.openSince = time.Time{}
+		p.rest(now)
+		return false
+	}
 	p.asked++
-	p.wantedMore, p.owed = false, false
+	p.forwarded, p.wantedMore, p.owed = p.owed, false, false
 	if p.openSince.IsZero() {
 		p.openSince = now
 	}
@@ -57,15 +66,9 @@ func (p *progress) hurry(d time.Duration, now time.Time) {
 	p.pause = min(p.pause, max(d, firstProgressPause))
 }
 
-// lags takes note of a new feed that starts before the server's revision.
-func (p *progress) lags(floor int64, now time.Time) {
-	p.reached, p.lagged = min(p.reached, floor), now
-	p.hurry(catchUpInterval, now)
-}
-
-// starved reports whether requests go unanswered because new feeds keep coming.
+// starved reports whether requests have gone unanswered for longer than one watch takes to catch up.
 func (p *progress) starved(now time.Time) bool {
-	return !p.openSince.IsZero() && p.lagged.Sub(p.openSince) > catchUpInterval && now.Sub(p.lagged) < catchUpInterval
+	return !p.openSince.IsZero() && now.Sub(p.openSince) > 2*catchUpInterval
 }
 
 // isNews reports whether a mark of revision needs a new request, because it has not come and is not
@@ -105,7 +108,7 @@ func (p *progress) settle(revision int64, complete bool, now time.Time) {
 	}
 	switch {
 	case p.reached >= p.wanted && complete:
-		p.next, p.pause = now.Add(progressInterval), progressInterval
+		p.rest(now)
 	case p.wantedMore || !complete:
 		p.hurry(0, now)
 	}

@@ -1,11 +1,19 @@
 package watch
 
 import (
+	"cmp"
 	"crypto/rand"
+	"errors"
 	"slices"
 	"strings"
+	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/modrev-kv/modrev/internal/conn"
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 // grpc-proxy merges all watches of one range, whoever made them, and loses events in
@@ -13,9 +21,94 @@ import (
 // and one that etcd ends for a compaction silences all the others. The proxy compares
 // ranges as strings, so a feed behind it gives its range an end that nobody else has.
 
-// lastKeyBytes sizes the run of 0xff bytes in a private end. Only a key that has a longer run in
-// the same place would sort after that end, and so be missed.
-const lastKeyBytes = 1024
+const (
+	// lastKeyBytes sizes the run of 0xff bytes in a private end. Only a key that has a longer run in
+	// the same place would sort after that end, and so be missed.
+	lastKeyBytes = 1024
+	// maxCatchUpRevisions is the most that etcd puts in one message.
+	maxCatchUpRevisions = 1000
+	// firstConfirmTimeout is how long the proxy may take to confirm a watch. It doubles when it runs out.
+	firstConfirmTimeout = 2 * time.Second
+)
+
+// proxied is what a feed needs to know of itself behind grpc-proxy.
+type proxied struct {
+	// wider says that its private end takes in extra keys, whose events are dropped.
+	wider bool
+	// exact forgoes the private end, for a user who may not read those keys.
+	exact bool
+}
+
+// rangeOf returns the keys that r watches.
+func rangeOf(r *pb.WatchCreateRequest) Range {
+	return Range{Key: cmp.Or(string(r.Key), "\x00"), End: string(r.RangeEnd)}
+}
+
+// requestFor returns f's request as it is sent to peer.
+func (f *feed) requestFor(peer conn.Peer) *pb.WatchCreateRequest {
+	if f.wider = false; peer.TellsProgress() {
+		return f.request
+	}
+	request := proto.CloneOf(f.request)
+	request.ProgressNotify = true // etcd's periodic marks are then the only ones
+	if r := rangeOf(request); peer.Proxy {
+		end := r.exclusiveEnd() // which differs at least from clientv3's watch of one key
+		if !f.exact {
+			end, f.wider = r.privateEnd()
+		}
+		request.Key, request.RangeEnd = []byte(r.Key), []byte(end)
+	}
+	return request
+}
+
+// deliver passes a message of events or progress on to f's owner.
+func (f *feed) deliver(reply *pb.WatchResponse) {
+	events := len(reply.Events)
+	if f.wider && events > 0 {
+		if reply.Events = rangeOf(f.request).withoutExtraKeys(reply.Events); len(reply.Events) == 0 {
+			return
+		}
+	}
+	f.owner.onResponse(reply)
+	// After a full message the proxy may merge an exact feed with one that is past the rest of its backlog.
+	if f.exact && events >= maxCatchUpRevisions && f.stream != nil {
+		f.fail(fault.Unavailable("the proxy may have merged the watch with another"))
+	}
+}
+
+// giveUpUnconfirmed deals with a watch that the proxy has not confirmed in time. The proxy does not
+// pass etcd's refusal on, so a read has to show it.
+func (st *stream) giveUpUnconfirmed(f *feed, r Range) {
+	_, err := st.pool.Revision(st.ctx, r)
+	p := st.pool
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(st.unconfirmed) == 0 || st.unconfirmed[0] != f && st.unconfirmed[0] != nil || st.ctx.Err() != nil {
+		return
+	}
+	st.seal()
+	for _, next := range slices.Clone(st.unsent) {
+		next.askAgain()
+	}
+	if f.stream != st { // it has been dropped
+		return
+	} else if errors.Is(err, fault.ErrPermission) {
+		st.onRefused(f, refusal(&pb.ResponseHeader{}, fault.Original(err).Error()))
+		return
+	}
+	// The proxy has all watches on one stream to etcd, which keeps the token of the first. Once that has
+	// expired, no new watch can be made until the old ones have gone. Or else the link is only slow.
+	timeout := min(2*p.confirmTimeout, conn.Patience)
+	for other := range p.streams {
+		if other.wire != nil && other.wire.Peer().Proxy && other.wire.TokenOutdated() {
+			timeout = firstConfirmTimeout
+			other.fail(fault.Unavailable("the proxy needs a new token"))
+		}
+	}
+	if p.confirmTimeout = timeout; f.stream != nil {
+		f.fail(fault.Unavailable("the proxy did not confirm the watch"))
+	}
+}
 
 // privateEnd returns a range end for r with a random suffix, so that no other watch has the same.
 // It lies just below r's real end, so that it needs no more permission. A single key leaves no room

@@ -2,12 +2,12 @@ package watch
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
@@ -15,98 +15,47 @@ import (
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
-// This file is the consumer's side: all of it runs on the consumer's goroutine.
+// This file is the consumer's side of a Hub: all of it runs on the consumer's goroutine.
 
-const (
-	// sampledKeys is how many keys makeRoom reads to see whether a range's values are large.
-	sampledKeys = 8
-	// largeValue is the mean size above which values count as large. A fragment of 2 MiB then holds
-	// at most 512 events, few enough for etcd to cut cheaply.
-	largeValue = 4 << 10
-)
+// etcd catches a watch up with messages of 1,000 revisions, however large. It can cut them into
+// fragments, but at a cost that is quadratic in the events of a fragment. So a watch with a backlog
+// first reads sampledKeys of its range, and asks for fragments only if their mean size is over
+// largeValue. A fragment of 2 MiB then holds at most 512 events, few enough for etcd to cut cheaply.
+const sampledKeys, largeValue = 4, 4 << 10
 
 // Range selects the keys from Key up to End, in etcd's notation.
 type Range struct {
-	Key, End          string
-	PrevKV            bool
-	NoPuts, NoDeletes bool
+	Key, End string
+	PrevKV   bool
 }
 
-// Kind says what a watch is for. Each kind has streams of its own, since a progress request
-// is for a whole stream, and is ignored while any watch on that lags.
+// Kind says what a watch is for. Each kind has streams of its own, since the answer to a progress
+// request wakes every watch on its stream.
 type Kind uint8
 
 // The kinds.
 const (
-	Wait   Kind = iota // a short-lived wait for a change, which needs no progress marks
-	Marked             // a Store's Watch, which gets progress marks
-	Mirror             // a mirror's watch, which asks for a mark for each consistent read
-	// Client is a watch of the clientv3 API, and behaves as one does there. It may start at a
-	// future revision, a PrevKv that etcd left out is not fetched, and the consumer gets all queued
-	// revisions in one delivery.
-	Client
+	Wait    Kind = iota // a short-lived wait for a change, which needs no progress marks
+	Marked              // a Store's Watch, which gets progress marks
+	Mirror              // a mirror's watch, which asks for a mark for each consistent read
+	relayed             // a Relay's
 )
 
 // Watch is what a consumer asks for.
 type Watch struct {
 	Range
-	Kind    Kind
-	After   int64 // the revision after which it starts
-	FromNow bool  // it starts at the member's revision instead
-	// Permitted says that the caller has just read the range, so its permission need not be checked
-	// again when it joins an existing feed.
-	Permitted bool
-
-	// The rest may be nil.
-
-	// Created is called once etcd has accepted the watch.
-	Created func(*pb.ResponseHeader)
-	// WantsMark reports whether to deliver a progress mark, and is called under the Hub's lock.
-	// periodic says that etcd sent the mark unasked. If WantsMark is nil, every kind but Wait gets
-	// the marks that advance its cursor.
-	WantsMark func(revision int64, periodic bool) bool
-	// BeforeResuming is called after the watch's stream has broken, and can end it.
+	Kind  Kind
+	After int64 // the revision after which it starts
+	// BeforeResuming, if not nil, is called after the watch's stream has broken, and can end it.
 	BeforeResuming func() error
-	// Outlasts reports whether the watch should resume after a failure that is not transient.
-	Outlasts func(error) bool
 }
 
 // Deliver takes one whole revision, or with no events a progress mark, and
 // says whether to go on. The events are its own.
 type Deliver func(revision int64, events []*mvccpb.Event) bool
 
-// Compacted is the error of a watch that needs revisions from before Oldest.
-type Compacted struct{ Cursor, Oldest int64 }
-
-func (c Compacted) Error() string {
-	return fmt.Sprintf("%v: the watch is at revision %d, and history starts at %d", fault.ErrCompacted, c.Cursor, c.Oldest)
-}
-
-// Unwrap returns ErrCompacted.
-func (Compacted) Unwrap() error { return fault.ErrCompacted }
-
-// Refusal is the error of a watch that etcd has refused or ended, with etcd's own words.
-type Refusal struct{ Reason string }
-
-func (r Refusal) Error() string { return r.Unwrap().Error() }
-
-// Unwrap returns the reason, classified.
-func (r Refusal) Unwrap() error { return fault.WatchRefusal(r.Reason) }
-
-// Revision reads the cluster's revision linearizably. It needs the same permission as a
-// watch of r does.
-func (h *Hub) Revision(ctx context.Context, r Range) (int64, error) {
-	header, err := h.check(ctx, r, false)
-	return header.GetRevision(), err
-}
-
-// check asks a member for its revision, and whether the user may read r. The read of r is in the
-// failure branch of a transaction that always succeeds, so etcd checks the permission for it but
-// does not scan the range.
-func (h *Hub) check(ctx context.Context, r Range, serializable bool) (*pb.ResponseHeader, error) {
-	read := rpc.RangeOp(&pb.RangeRequest{Key: []byte(r.Key), RangeEnd: []byte(r.End), Serializable: serializable})
-	reply, err := h.kv.Txn(ctx, &pb.TxnRequest{Failure: []*pb.RequestOp{read}})
-	return reply.GetHeader(), err
+func compacted(cursor, oldest int64) error {
+	return fmt.Errorf("%w: the watch is at revision %d, and history starts at %d", fault.ErrCompacted, cursor, oldest)
 }
 
 // Run delivers every change that w selects, across reconnects. It returns nil
@@ -117,25 +66,23 @@ func (h *Hub) Run(ctx context.Context, w Watch, deliver Deliver) error {
 	// A select on these two would make all watches take their locks for each event.
 	wake := func() { signal(s.wake) }
 	defer context.AfterFunc(ctx, wake)()
-	defer s.epoch.AfterEnd(wake)()
-	c := consumer{subscriber: s, created: w.Created}
+	defer s.topic.epoch.AfterEnd(wake)()
+	c := consumer{subscriber: s}
 	for {
-		if err := s.ended(ctx); err != nil {
+		err := s.ended(ctx)
+		if err != nil {
 			return err
 		}
-		var err error
 		switch next := s.take(); {
-		case next.verify:
-			err = c.verify(ctx, next.cursor)
-		case next.created != nil:
-			c.confirm(next.created)
 		case next.change != nil:
-			var more bool
-			if more, err = c.deliver(ctx, next, deliver); err == nil && !more {
+			events := next.change.claim(h)
+			if err = c.setPrevKVs(ctx, events); err == nil && !deliver(next.change.revision, events) {
 				return nil
 			}
 		case next.failure != nil:
 			err = c.recover(ctx, next.failure)
+		case next.attach:
+			err = c.attach(ctx, next)
 		default:
 			<-s.wake
 		}
@@ -148,110 +95,103 @@ func (h *Hub) Run(ctx context.Context, w Watch, deliver Deliver) error {
 // consumer is the state of Run that nothing else sees.
 type consumer struct {
 	*subscriber
+	retries retries
+	cutOff  bool // its feed has failed, and there is no telling how far behind it is by now
+}
+
+// retries paces a watch's attempts to resume.
+type retries struct {
 	backoff conn.Backoff
-	failed  time.Time                // when its feed last failed
-	created func(*pb.ResponseHeader) // nil once it has been called
+	last    time.Time
 }
 
-func (c *consumer) confirm(header *pb.ResponseHeader) {
-	if c.created != nil {
-		c.created(header)
-		c.created = nil
+func (r *retries) pause(failure error) time.Duration {
+	if time.Since(r.last) > time.Second {
+		r.backoff = conn.Backoff{}
 	}
-}
-
-func (c *consumer) deliver(ctx context.Context, next step, deliver Deliver) (more bool, _ error) {
-	revision, events := next.change.revision, next.change.claim(c.hub)
-	for _, later := range next.later {
-		revision, events = later.revision, append(events, later.claim(c.hub)...)
-	}
-	if err := c.setPrevKVs(ctx, events); err != nil {
-		return false, err
-	}
-	return deliver(revision, events), nil
+	r.last = time.Now()
+	return r.backoff.Next(failure)
 }
 
 // recover prepares to attach again after the feed failed, or returns why not.
 func (c *consumer) recover(ctx context.Context, failure error) error {
-	// A receive limit this high is the one that stream.open has set, and not a server's.
-	if _, limit := fault.Classify(ctx, failure).OversizedMessage(); limit >= maxCatchUpBytes {
-		return c.makeRoom(ctx, failure)
-	}
-	if !fault.IsTransient(failure) && (c.Outlasts == nil || !c.Outlasts(failure)) {
+	if !fault.IsTransient(failure) {
 		return failure
 	}
 	c.hub.metrics.Count(ctx, telemetry.WatchRestart)
-	if c.BeforeResuming != nil {
+	if c.cutOff = true; c.BeforeResuming != nil {
 		if err := c.BeforeResuming(); err != nil {
 			return err
 		}
 	}
-	if time.Since(c.failed) > time.Second {
-		c.backoff = conn.Backoff{}
-	}
-	c.failed = time.Now()
 	select {
-	case <-time.After(c.backoff.Next(failure)):
+	case <-time.After(c.retries.pause(failure)):
 		return nil
 	case <-ctx.Done():
 		return fmt.Errorf("%w: %w", ctx.Err(), failure)
 	}
 }
 
-// makeRoom chooses the next stage for a watch whose stream met too large a message, or returns the
-// error if no stage is left. It samples the range: large values are asked for in fragments, and
-// small ones in whole messages of any size. It needs no lock, because the hub does not touch a
-// detached subscriber's stage.
-func (c *consumer) makeRoom(ctx context.Context, tooLarge error) error {
-	switch c.stage {
-	case behindInPieces:
-		return tooLarge
-	case behindWhole:
-		c.stage = behindInPieces
-		return nil
+// attach gets the subscriber a feed. It does so at once if the Store has just heard from the cluster
+// and the cursor is near its revision, as after a list. So it does for a wait on one key, of which
+// there may be thousands.
+func (c *consumer) attach(ctx context.Context, next step) (err error) {
+	var p placement
+	lag := c.topic.epoch.Newest() - next.cursor
+	isNear := !c.cutOff && c.topic.epoch.IsFresh() && 0 <= lag && lag <= nearRevisions
+	if !isNear && (c.Kind != Wait || c.End != "") {
+		if p, err = c.inspect(ctx, next.cursor); err != nil {
+			return err
+		}
 	}
-	sample, err := c.read(ctx, &pb.RangeRequest{Key: []byte(c.Key), RangeEnd: []byte(c.End), Limit: sampledKeys})
-	if err != nil && !errors.Is(err, fault.ErrTooLarge) {
+	if next.overflowed || p.fragments {
+		p.class = paced
+	}
+	c.cutOff = false
+	c.hub.attach(c.subscriber, p)
+	return nil
+}
+
+// inspect makes one read to learn how far behind cursor is, and how large the values are.
+//
+// It fails if the cluster has not reached cursor, as after a restore from a backup. etcd itself
+// would accept such a watch, wait in silence, and then deliver changes from a different history.
+// Whatever else is wrong is left for the watch to report.
+func (c *consumer) inspect(ctx context.Context, cursor int64) (p placement, _ error) {
+	epoch := c.topic.epoch
+	reads := []*pb.RequestOp{rpc.RangeOp(&pb.RangeRequest{Key: []byte(c.Key), RangeEnd: []byte(c.End), Limit: sampledKeys})}
+	reached := cursor <= epoch.Newest()
+	if cursor < epoch.Newest() { // this read fails if the watch would, for a compaction
+		reads = append(reads, rpc.RangeOp(&pb.RangeRequest{Key: []byte(c.Key), Revision: cursor + 1, CountOnly: true}))
+	}
+	if reached { // a watch needs no leader, so it does not wait for one
+		ctx = clientv3.WithRequireLeader(ctx)
+	}
+	var reply *pb.TxnResponse
+	err := conn.Unbounded.Do(ctx, func() (err error) {
+		reply, err = c.hub.check(ctx, c.Range, reads...)
 		return err
+	})
+	switch now := reply.GetHeader().GetRevision(); {
+	case err != nil && (fault.ContextErr(ctx) != nil || !reached):
+		return p, err
+	case err == nil && now < cursor:
+		return p, fmt.Errorf("%w: the watch is at revision %d and the cluster at %d; was it restored from a backup?", fault.ErrFutureRevision, cursor, now)
+	default:
+		p.checked = err == nil && (len(reads) > 1 || now == cursor)
 	}
+	if epoch.Newest()-cursor > nearRevisions {
+		p.class, p.fragments = behind, len(reply.GetResponses()) > 0 && areLarge(reply.Responses[0].GetResponseRange().GetKvs())
+	}
+	return p, nil
+}
+
+func areLarge(kvs []*mvccpb.KeyValue) bool {
 	size := 0
-	for _, kv := range sample.GetKvs() {
+	for _, kv := range kvs {
 		size += len(kv.Value)
 	}
-	c.stage = behindWhole
-	if err != nil || size > largeValue*len(sample.Kvs) {
-		c.stage = behindInPieces
-	}
-	return nil
-}
-
-// read makes a Range call. Like the watch itself, it retries through any outage until ctx ends.
-func (c *consumer) read(ctx context.Context, request *pb.RangeRequest) (reply *pb.RangeResponse, err error) {
-	err = conn.Unbounded.Do(ctx, func() error {
-		reply, err = c.hub.kv.Range(ctx, request)
-		return err
-	})
-	return reply, err
-}
-
-// verify ends the watch if the user may not read the range, or if the cluster has not reached
-// cursor, as after a restore from a backup. etcd itself would accept such a watch, wait in silence,
-// and then deliver changes from a different history.
-func (c *consumer) verify(ctx context.Context, cursor int64) error {
-	var header *pb.ResponseHeader
-	err := conn.Unbounded.Do(ctx, func() (err error) {
-		header, err = c.hub.check(ctx, c.Range, c.Kind == Client)
-		return err
-	})
-	switch now := header.GetRevision(); {
-	case err != nil:
-		return err
-	case now < cursor && c.Kind != Client:
-		return fmt.Errorf("%w: the watch is at revision %d and the cluster at %d; was it restored from a backup?",
-			fault.ErrFutureRevision, cursor, now)
-	}
-	c.confirm(c.startAt(header))
-	return nil
+	return size > largeValue*len(kvs)
 }
 
 // setPrevKVs makes PrevKv present exactly when it was asked for. etcd drops it
@@ -261,12 +201,15 @@ func (c *consumer) setPrevKVs(ctx context.Context, events []*mvccpb.Event) error
 		created := event.Type == mvccpb.Event_PUT && event.Kv.CreateRevision == event.Kv.ModRevision
 		if !c.PrevKV || created {
 			event.PrevKv = nil
-		} else if event.PrevKv == nil && c.Kind != Client {
-			reply, err := c.read(ctx, &pb.RangeRequest{Key: event.Kv.Key, Revision: event.Kv.ModRevision - 1})
+		} else if event.PrevKv == nil {
+			err := conn.Unbounded.Do(ctx, func() error {
+				reply, err := pb.NewKVClient(c.hub.cc).Range(ctx, &pb.RangeRequest{Key: event.Kv.Key, Revision: event.Kv.ModRevision - 1}, anySize)
+				event.PrevKv = rpc.Found(reply)
+				return err
+			})
 			if err != nil {
 				return fmt.Errorf("reading the previous value of %s: %w", fault.Key(string(event.Kv.Key)), err)
 			}
-			event.PrevKv = rpc.Found(reply)
 		}
 	}
 	return nil

@@ -1,6 +1,7 @@
 package watch
 
 import (
+	"context"
 	"errors"
 	"io"
 	"math"
@@ -12,62 +13,52 @@ import (
 
 	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
 // This file is a stream's I/O, on its two goroutines.
 
-// run opens the stream and receives until it fails. It then detaches every subscriber with the
-// error, and each consumer attaches again by itself.
+var anySize = grpc.MaxCallRecvMsgSize(math.MaxInt32)
+
+// run opens the stream and receives until it fails, and then fails every feed on it.
 func (st *stream) run() {
-	wire, err := st.open()
+	err := st.open()
 	if err == nil {
-		go st.send(wire)
-		err = st.receive(wire)
+		go st.send()
+		err = st.receive()
 	}
-	st.hub.mu.Lock()
-	defer st.hub.mu.Unlock()
-	for _, feeds := range st.byRange {
-		for _, f := range slices.Clone(feeds) {
-			for s := range f.subscribers {
-				s.stage = max(s.stage, behind) // there is no telling for how long it is cut off
-			}
-			f.fail(err)
-		}
-	}
+	st.pool.mu.Lock()
+	defer st.pool.mu.Unlock()
+	st.fail(err)
 }
 
-// open opens the gRPC stream, with the receive limit of its stage. It retries until it succeeds, so
-// that during an outage there is one retry loop for the stream and not one for each watch.
-func (st *stream) open() (pb.Watch_WatchClient, error) {
-	limit := math.MaxInt32 // only the server chooses the size, so the user's limit cannot apply
-	if st.key.stage == behind {
-		limit = maxCatchUpBytes
-		if st.hub.roundTrip() > farAway {
-			limit = maxQueuedBytes
-		}
+// open retries until it succeeds, so that during an outage there is one retry loop for the stream
+// and not one for each watch.
+func (st *stream) open() error {
+	opts := st.pool.opts
+	if st.key.class == paced {
+		opts = append(slices.Clip(opts), conn.Paced{})
 	}
-	var wire pb.Watch_WatchClient
-	err := conn.Unbounded.Do(st.ctx, func() (err error) {
-		var peer conn.Peer
-		wire, err = st.hub.watches.Watch(st.ctx, grpc.MaxCallRecvMsgSize(limit), conn.PeerOption{Peer: &peer})
-		st.hub.mu.Lock()
-		defer st.hub.mu.Unlock()
-		st.peer, st.outage = peer, err
+	return conn.Unbounded.Do(st.ctx, func() error {
+		wire, err := st.pool.cc.NewStream(st.ctx, &pb.Watch_ServiceDesc.Streams[0], pb.Watch_Watch_FullMethodName, opts...)
+		st.pool.mu.Lock()
+		defer st.pool.mu.Unlock()
+		st.wire, _ = wire.(conn.Stream)
+		st.outage = err
 		return err
 	})
-	return wire, err
 }
 
 // send ends with the stream. Any failure is the receiver's to report.
-func (st *stream) send(wire pb.Watch_WatchClient) {
+func (st *stream) send() {
 	timer := time.NewTimer(progressInterval)
 	defer timer.Stop()
 	for {
-		st.hub.mu.Lock()
+		st.pool.mu.Lock()
 		requests, next := st.takeRequests(time.Now())
-		st.hub.mu.Unlock()
+		st.pool.mu.Unlock()
 		for _, request := range requests {
-			if wire.Send(request) != nil {
+			if st.wire.SendMsg(request) != nil {
 				return
 			}
 		}
@@ -81,37 +72,39 @@ func (st *stream) send(wire pb.Watch_WatchClient) {
 	}
 }
 
-func (st *stream) receive(wire pb.Watch_WatchClient) error {
+func (st *stream) receive() error {
 	for {
-		reply, err := wire.Recv()
-		switch {
+		st.pool.awaitRoom(st)
+		reply := &pb.WatchResponse{}
+		switch err := st.wire.RecvMsg(reply); {
 		case errors.Is(err, io.EOF):
 			return fault.Unavailable("the server ended the watch")
 		case err != nil:
 			return fault.Classify(st.ctx, err)
 		}
-		st.hub.mu.Lock()
-		if st.key.epoch.Err() == nil {
+		st.pool.mu.Lock()
+		if st.key.epoch.Err() == nil && st.ctx.Err() == nil {
 			st.handle(reply)
-			st.hub.enforceBudget()
 		}
-		st.hub.mu.Unlock()
-		st.awaitRoom()
+		st.pool.mu.Unlock()
 	}
 }
 
-// awaitRoom holds up a private stream while its owner's queue is full.
-func (st *stream) awaitRoom() {
-	for s := st.key.owner; s != nil && st.ctx.Err() == nil; {
-		st.hub.mu.Lock()
-		full := s.bytes > unreadBytes
-		st.hub.mu.Unlock()
-		if !full {
-			return
-		}
-		select {
-		case <-st.room:
-		case <-st.ctx.Done():
-		}
-	}
+// check reads the cluster's revision linearizably, and fails if the user may not read r. It makes
+// one attempt, with any further reads in it. The read of r is in the failure branch of a transaction
+// that always succeeds, so etcd checks the permission for it but does not scan the range.
+func (p *pool) check(ctx context.Context, r Range, reads ...*pb.RequestOp) (*pb.TxnResponse, error) {
+	permission := rpc.RangeOp(&pb.RangeRequest{Key: []byte(r.Key), RangeEnd: []byte(r.End)})
+	return pb.NewKVClient(p.cc).Txn(ctx, &pb.TxnRequest{Success: reads, Failure: []*pb.RequestOp{permission}}, anySize)
+}
+
+// Revision reads the cluster's revision linearizably. It needs the same permission as a
+// watch of r does.
+func (p *pool) Revision(ctx context.Context, r Range) (revision int64, err error) {
+	err = conn.Bounded.Do(ctx, func() error {
+		reply, err := p.check(ctx, r)
+		revision = reply.GetHeader().GetRevision()
+		return err
+	})
+	return revision, err
 }

@@ -28,7 +28,7 @@ const (
 func (m *Mirror) consistent(ctx context.Context, costly bool) (_ *snapshot, revision int64, _ error) {
 	began := time.Now()
 	revision, err := m.revisions.Do(ctx, struct{}{})
-	if err != nil || m.parts.Cluster.Proxied() {
+	if err != nil || !m.parts.Cluster.TellsProgress() {
 		return nil, revision, err
 	}
 	if s := m.current.Load(); s.isVerified() && s.revision >= revision {

@@ -53,7 +53,7 @@ func (m *Mirror) watch() error {
 	defer end(nil)
 	m.endWatch.Store(&end)
 	var resumed time.Time
-	w := watch.Watch{After: m.current.Load().revision, Kind: watch.Mirror, Permitted: true, BeforeResuming: func() error {
+	w := watch.Watch{After: m.current.Load().revision, Kind: watch.Mirror, BeforeResuming: func() error {
 		m.markVerified(nil)
 		pause(m.ctx, time.Until(resumed.Add(retryInterval))) // to spare etcd if streams keep breaking
 		defer func() { resumed = time.Now() }()

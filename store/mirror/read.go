@@ -133,7 +133,7 @@ func (m *Mirror) read(ctx context.Context, key string, opts ReadOptions, etcd so
 	case m.ctx.Err() != nil:
 	case opts.Consistent:
 		var revision int64
-		if !etcd.always && (etcd.costly || !m.parts.Cluster.Proxied()) {
+		if !etcd.always && (etcd.costly || m.parts.Cluster.TellsProgress()) {
 			s, revision, err = m.consistent(ctx, etcd.costly)
 		}
 		if s == nil && err == nil {

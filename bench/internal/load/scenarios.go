@@ -92,6 +92,8 @@ func far() (all []Scenario) {
 		Scenario{Work: "far-across-16", Members: 1, Callers: 256, RoundTrip: 50 * ms, workload: spreadOver(sixteenGroups), across: true, client: true},
 		Scenario{Work: "far-across-1", Members: 1, Callers: 256, RoundTrip: 50 * ms, workload: update, across: true},
 		Scenario{Work: "far-list", Members: 1, Callers: 1, Keys: 50_000, RoundTrip: 50 * ms, workload: listing(whole), client: true},
+		Scenario{Work: "far-live-watch", Members: 1, Callers: 256, RoundTrip: 50 * ms, workload: watching(1), client: true},
+		Scenario{Work: "far-200-watches", Members: 1, Callers: 256, Ops: 800, RoundTrip: 50 * ms, workload: watching(200), client: true},
 		Scenario{Work: "far-backlog", Members: 1, Callers: 1, Events: 50_000, RoundTrip: 50 * ms, workload: backlog, client: true},
 		Scenario{Work: "far-get-many", Members: 1, Callers: 1, Keys: 100_000, RoundTrip: 20 * ms, workload: getMany},
 	)

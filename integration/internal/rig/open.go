@@ -1,9 +1,11 @@
 package rig
 
 import (
+	"fmt"
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -150,4 +152,21 @@ func WithAndWithoutReceipts(t *testing.T, test func(t *testing.T, receipts bool,
 	t.Parallel()
 	t.Run("plain", func(t *testing.T) { test(t, false, store.Option{}) })
 	t.Run("receipts", func(t *testing.T) { test(t, true, store.WithReceipts(ReceiptPrefix)) })
+}
+
+// OlderThan reports whether the cluster runs an etcd before 3.minor.patch, as it may under make compat.
+func OlderThan(t *testing.T, c *etcdtest.Cluster, minor, patch int) bool {
+	t.Helper()
+	var has [2]int
+	status := Must(EtcdClient(t, c.Config()).Status(Within(t, Patience), c.Config().Endpoints[0]))
+	require.NoError(t, Second(fmt.Sscanf(status.Version, "3.%d.%d", &has[0], &has[1])))
+	return slices.Compare(has[:], []int{minor, patch}) < 0
+}
+
+// NeedsProgress skips a test on the versions that modrev does not ask for a watch's progress.
+func NeedsProgress(t *testing.T, c *etcdtest.Cluster) {
+	t.Helper()
+	if OlderThan(t, c, 5, 22) {
+		t.Skip("this version is not asked for progress")
+	}
 }

@@ -15,6 +15,7 @@ const (
 	Bulk                // calls with a large request or reply
 	Scans               // streams that end by themselves: lists and snapshots
 	Streams             // streams that wait for events
+	Backlogs            // such streams, if they are not always read
 	Spare               // nothing yet; it replaces Main if that stays silent
 )
 

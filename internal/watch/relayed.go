@@ -1,0 +1,144 @@
+package watch
+
+import (
+	"errors"
+	"time"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/telemetry"
+)
+
+// relayedWatch is one watch of a Relay, whose lock is held by the caller of every method.
+type relayedWatch struct {
+	relay   *Relay
+	request *pb.WatchCreateRequest // the caller's
+	feed    *feed
+	id      int64
+	header  *pb.ResponseHeader // of the last confirmation; nil before the first
+	retries retries
+
+	next      int64               // the revision at which to resume; 0 for the present
+	told      int64               // the one at which the caller would, by what it has been told
+	fragments []*pb.WatchResponse // held back until the last has come, since the feed may fail before
+	owed      bool                // the caller has asked for progress, and has had no answer
+	over      bool                // it has been compacted or cancelled, and is not resumed
+}
+
+func (w *relayedWatch) start() {
+	key, request := w.relay.key, proto.CloneOf(w.request)
+	request.WatchId, request.StartRevision = clientv3.AutoWatchID, w.next
+	if w.next > key.epoch.Newest()+nearRevisions {
+		key.class = ahead
+	}
+	w.feed, w.fragments = &feed{request: request, owner: w}, nil
+	w.relay.add(w.relay.ctx, key, w.feed)
+}
+
+func (w *relayedWatch) cancel() {
+	if w.over = true; w.feed.stream != nil && w.feed.created {
+		w.feed.stream.cancelInEtcd(w.feed.id)
+		return
+	}
+	w.feed.drop()
+	w.onResponse(&pb.WatchResponse{Header: w.header, Canceled: true}) // etcd does not have it at the moment
+}
+
+func (w *relayedWatch) onResponse(reply *pb.WatchResponse) {
+	r := w.relay
+	if reply.Created {
+		w.onCreated(reply)
+		return
+	}
+	if reply.WatchId = w.id; reply.Fragment {
+		w.fragments = append(w.fragments, reply)
+		return
+	}
+	switch last := len(reply.Events) - 1; {
+	case reply.CompactRevision != 0:
+		w.over = true
+	case reply.Canceled:
+		delete(r.watches, w.id)
+	case last >= 0:
+		w.next = reply.Events[last].Kv.GetModRevision() + 1
+		w.told = w.next
+		r.pass(w.fragments...)
+	default: // one of etcd's periodic marks
+		if w.next = max(w.next, reply.Header.GetRevision()+1); !w.request.ProgressNotify {
+			return
+		}
+		w.told = reply.Header.GetRevision() + 1
+	}
+	w.fragments = nil
+	r.pass(reply)
+}
+
+func (w *relayedWatch) onCreated(reply *pb.WatchResponse) {
+	r, resumed, revision := w.relay, w.header != nil, reply.Header.GetRevision()
+	switch {
+	case reply.Canceled && resumed:
+		r.handOver(fault.Unavailable(reply.CancelReason))
+	case reply.Canceled:
+		r.answer(reply)
+	case resumed:
+		// The member may only be lagging. If the cluster was restored, the reply to a read shows it.
+		if revision < min(w.next-1, r.key.epoch.Newest()) {
+			go func() { _, _ = r.Revision(r.ctx, rangeOf(w.request)) }()
+		}
+	default:
+		if w.next == 0 {
+			w.next, w.told = revision+1, revision
+		}
+		if w.id == clientv3.AutoWatchID {
+			for r.watches[r.nextID] != nil {
+				r.nextID++
+			}
+			w.id, r.nextID = r.nextID, r.nextID+1
+		}
+		w.header, r.watches[w.id], reply.WatchId = proto.CloneOf(reply.Header), w, w.id
+		r.answer(reply)
+	}
+}
+
+func (w *relayedWatch) onProgress(header *pb.ResponseHeader) {
+	r, st := w.relay, w.feed.stream
+	if st.wire.Peer().TellsProgress() {
+		w.next = max(w.next, header.GetRevision()+1)
+	}
+	// An answer does not say which request it is for. The first to come may be for one of ours, so
+	// all are passed on until we have asked again.
+	if w.owed || st.progress.forwarded {
+		if r.mark != header {
+			r.passMark() // another stream's
+		}
+		w.owed, w.told, r.mark, r.marked = false, header.GetRevision()+1, header, append(r.marked, w)
+	}
+}
+
+func (w *relayedWatch) onFailure(err error) {
+	r := w.relay
+	// etcd refuses a new stream as soon as it has no leader, but gives those that are open some time.
+	othersGoOn := errors.Is(err, rpctypes.ErrNoLeader) && r.hasOpenStream()
+	switch {
+	case r.ctx.Err() != nil:
+	case w.over:
+		w.onResponse(&pb.WatchResponse{Header: w.header, Canceled: true})
+	case fault.IsTransient(err) || othersGoOn:
+		r.hub.metrics.Count(r.ctx, telemetry.WatchRestart)
+		time.AfterFunc(w.retries.pause(err), func() {
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			if !w.over && r.ctx.Err() == nil {
+				w.start()
+			}
+		})
+	case errors.Is(err, fault.ErrTooLarge) && w.header == nil: // it had a stream of its own
+		r.answer(refusal(&pb.ResponseHeader{}, fault.Original(err).Error()))
+	default:
+		r.handOver(err)
+	}
+}
