@@ -11,7 +11,7 @@ RACE ?= $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 SOAK ?= 2m
 SEEDS ?= 20
 FUZZ ?= 20s
-COMPAT ?= 3.5.36 3.6.17
+COMPAT ?= debian 3.5.21 3.5.36 3.6.17
 KUBERNETES_COMPAT ?= v0.35.0 v0.36.0 v0.37.2
 LINT_VERSION := v2.15.0
 LINT := $(BIN)/golangci-lint-$(LINT_VERSION)
@@ -89,6 +89,11 @@ compat-etcd: $(COMPAT:%=$(BIN)/etcd-%)
 	for version in $(COMPAT); do \
 		ETCDTEST_BINARY=$(BIN)/etcd-$$version go test $(SUBJECTS) ./integration/deadlines -count 1 -p 2 -parallel 8 || exit 1; \
 	done
+
+# Debian 12 has 3.4.23, which cannot be built as a Go module. This takes the program without installing it.
+$(BIN)/etcd-debian:
+	scratch=$$(mktemp -d) && trap 'rm -rf $$scratch' EXIT && cd $$scratch && \
+		apt-get download etcd-server && dpkg -x etcd-server_*.deb . && install -D usr/bin/etcd $@
 
 $(BIN)/etcd-%:
 	scratch=$$(mktemp -d) && trap 'rm -rf $$scratch' EXIT && cd $$scratch && go mod init scratch && \

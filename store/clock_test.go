@@ -33,9 +33,11 @@ type server struct {
 	etcd       *model.Etcd
 	grpc       *grpc.Server
 	dialTakes  time.Duration
+	writeTakes time.Duration
+	pings      bool
 	overloaded atomic.Bool
 
-	probes, attempts atomic.Int64
+	probes, attempts, dials atomic.Int64
 }
 
 func (s *server) MemberList(context.Context, *pb.MemberListRequest) (*pb.MemberListResponse, error) {
@@ -48,6 +50,7 @@ func (s *server) Range(_ context.Context, r *pb.RangeRequest) (*pb.RangeResponse
 }
 
 func (s *server) Txn(_ context.Context, r *pb.TxnRequest) (*pb.TxnResponse, error) {
+	time.Sleep(s.writeTakes)
 	return serve[*pb.TxnResponse](s, r)
 }
 
@@ -70,6 +73,7 @@ func (s *server) run(t *testing.T, test func(*testing.T, *store.Store)) {
 		go func() { _ = s.grpc.Serve(listener) }()
 		defer s.grpc.Stop()
 		dial := func(ctx context.Context, _ string) (net.Conn, error) {
+			s.dials.Add(1)
 			select {
 			case <-time.After(s.dialTakes):
 				return listener.DialContext(ctx)
@@ -77,9 +81,11 @@ func (s *server) run(t *testing.T, test func(*testing.T, *store.Store)) {
 				return nil, syscall.ETIMEDOUT
 			}
 		}
-		opened, err := store.Open(t.Context(), clientv3.Config{
-			Endpoints: []string{"etcd:2379"}, DialTimeout: time.Minute, DialOptions: []grpc.DialOption{grpc.WithContextDialer(dial)},
-		})
+		cfg := clientv3.Config{Endpoints: []string{"etcd:2379"}, DialTimeout: time.Minute, DialOptions: []grpc.DialOption{grpc.WithContextDialer(dial)}}
+		if s.pings {
+			cfg.DialKeepAliveTime, cfg.PermitWithoutStream = 10*time.Second, true
+		}
+		opened, err := store.Open(t.Context(), cfg)
 		require.NoError(t, err)
 		defer opened.Close()
 		test(t, opened)
@@ -134,5 +140,41 @@ func TestCallsWithoutADeadlineGiveUpOnADeadCluster(t *testing.T) {
 		}
 		calls.Wait()
 		assert.InDelta(t, 30, time.Since(began).Seconds(), 1, "callers that queue must not each take their own 30 s")
+	})
+}
+
+// Like etcd, gRPC's server by default closes a connection that is pinged while it has no stream.
+func TestIdleConnectionIsNotPinged(t *testing.T) {
+	etcd := &server{pings: true}
+	etcd.run(t, func(t *testing.T, _ *store.Store) {
+		time.Sleep(10 * time.Minute)
+		assert.EqualValues(t, 1, etcd.dials.Load())
+	})
+}
+
+func TestWriteAfterAQuietSpellWaitsForNoProbe(t *testing.T) {
+	etcd := &server{writeTakes: time.Millisecond}
+	etcd.run(t, func(t *testing.T, s *store.Store) {
+		for range 20 {
+			require.NoError(t, create(t.Context(), s))
+			time.Sleep(10 * time.Second)
+		}
+		assert.EqualValues(t, 1, etcd.probes.Load())
+	})
+}
+
+func TestSlowClusterHoldsBackOnlyTheFirstWrites(t *testing.T) {
+	etcd := &server{writeTakes: 300 * time.Millisecond}
+	etcd.run(t, func(t *testing.T, s *store.Store) {
+		var writes sync.WaitGroup
+		for i := range 500 {
+			writes.Go(func() {
+				began := time.Now()
+				assert.NoError(t, create(t.Context(), s))
+				assert.True(t, i < 40 || time.Since(began) == etcd.writeTakes, "write %d took %v", i, time.Since(began))
+			})
+			time.Sleep(10 * time.Millisecond)
+		}
+		writes.Wait()
 	})
 }

@@ -105,16 +105,16 @@ func memberStatus(r conn.Report) MemberStatus {
 	return m
 }
 
-// checkVersions refuses a cluster that is known to have a member that is too old.
+// checkVersions refuses a cluster that has a member too old for what the user has asked for.
 func (s *Store) checkVersions(ctx context.Context) error {
-	if !s.settings.sharedRevisions && s.settings.group == nil && !s.cfg.RejectOldCluster {
-		return s.parts.Cluster.Require(conn.Progress)
+	needed := conn.Progress
+	if s.sharing().Share {
+		needed = conn.Nesting
+	} else if !s.cfg.RejectOldCluster {
+		return nil
 	}
-	if _, err := s.parts.Cluster.Reports(ctx); err != nil { // these users can wait for every member to tell
+	if _, err := s.parts.Cluster.Reports(ctx); err != nil { // so that every member has told its version
 		return err
 	}
-	if s.settings.sharedRevisions || s.settings.group != nil {
-		return s.parts.Cluster.Require(conn.Nesting)
-	}
-	return s.parts.Cluster.Require(conn.Progress)
+	return s.parts.Cluster.Require(needed)
 }

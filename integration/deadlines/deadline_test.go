@@ -2,7 +2,6 @@ package deadlines
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strings"
 	"sync/atomic"
@@ -12,7 +11,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
@@ -170,9 +168,7 @@ func TestStreamsThatRequireALeaderOutlastAMomentWithoutOne(t *testing.T) {
 	rig.Receive(t, renewals)
 	c.Members()[1].Isolate()
 	rig.Eventually(t, "it has no leader", func() bool {
-		ctx, cancel := context.WithTimeout(ctx, 50*time.Millisecond)
-		defer cancel()
-		return errors.Is(rig.Second(client.Get(ctx, "k")), rpctypes.ErrNoLeader)
+		return rig.Must(client.Status(ctx, cfg.Endpoints[0])).Leader == 0
 	})
 	rig.Lasting(ctx, 600*time.Millisecond)
 	c.Members()[1].Heal()

@@ -159,7 +159,7 @@ func (q *queue[Q, R]) end(calls int, sent time.Time, err error) {
 	now := time.Now()
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.pace.ended(calls)
+	q.pace.ended(calls, fault.WasHeld(err))
 	if err == nil {
 		q.pace.measured(now.Sub(sent), time.Duration(calls)*q.CallCost, now)
 	}

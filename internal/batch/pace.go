@@ -41,11 +41,15 @@ func (p *pace) sent(calls int, now time.Time) {
 	p.unanswered++
 }
 
-func (p *pace) ended(calls int) {
+// ended takes note that a request is over. One that was held back says nothing of etcd.
+func (p *pace) ended(calls int, held bool) {
 	p.requests--
 	p.crowd = max(p.calls, p.crowd-p.crowd/16-1)
-	p.calls -= calls
-	p.unanswered = 0
+	if p.calls -= calls; held {
+		p.unanswered = max(p.unanswered-1, 0)
+	} else {
+		p.unanswered = 0
+	}
 }
 
 // measured records the latency of a request that succeeded, of which etcd spent about ownCost on

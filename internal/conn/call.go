@@ -12,9 +12,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/peer"
-	"google.golang.org/grpc/status"
 
 	"github.com/modrev-kv/modrev/internal/conn/core"
 	"github.com/modrev-kv/modrev/internal/fault"
@@ -73,8 +71,9 @@ func (c *Cluster) invoke(ctx context.Context, token *string, method string, requ
 		atLeast = epoch.Newest()
 	}
 	err := call.invoke(method, request, reply, opts)
-	call.conn.member.untrack(call, err == nil && call.Kind != core.Local)
-	if err == nil {
+	if call.conn.member.untrack(call, err); err == nil && call.Kind == core.Write {
+		return c.checkWrite(ctx, call, reply, epoch, atLeast)
+	} else if err == nil {
 		return c.checkReply(call.conn, reply, epoch, atLeast)
 	}
 	failure = c.explain(ctx, call, err)
@@ -86,6 +85,30 @@ func (c *Cluster) invoke(ctx context.Context, token *string, method string, requ
 	}
 	return failure
 }
+
+// restorePatience is how long a write whose reply shows too low a revision waits to learn why.
+const restorePatience = 3 * time.Second
+
+// checkWrite is checkReply for a write, which cannot simply be sent again. If its revision is too low
+// because the whole cluster has been restored, the reply is true. The other members tell that.
+func (c *Cluster) checkWrite(ctx context.Context, call *call, reply any, epoch *Epoch, atLeast int64) error {
+	err := c.checkReply(call.conn, reply, epoch, atLeast)
+	if m := call.conn.member; err == nil && !c.route.Load().isWritable(m) {
+		c.update(func(time.Time) { c.core.Confirm(m.state, call.Began) })
+	}
+	if !errors.Is(err, errBehind) {
+		return err
+	}
+	select {
+	case <-epoch.ctx.Done():
+		return c.checkReply(call.conn, reply, c.history.Epoch(), 0)
+	case <-time.After(restorePatience):
+	case <-ctx.Done():
+	}
+	return err
+}
+
+var errBehind = errors.New("it has lost revisions")
 
 // checkReply refuses a reply that is from another cluster or has a revision below atLeast, and
 // tells the core about either, and about a new raft term. It records the revision of a good reply
@@ -106,7 +129,7 @@ func (c *Cluster) checkReply(conn *conn, reply any, epoch *Epoch, atLeast int64)
 				c.core.Behind(conn.state, now)
 			}
 		})
-		return fault.Unavailable(fmt.Sprintf("the member is at revision %d, and the cluster has been at %d", header.Revision, atLeast))
+		return fmt.Errorf("%w: %w", fault.Unavailable(fmt.Sprintf("the member is at revision %d, and the cluster has been at %d", header.Revision, atLeast)), errBehind)
 	case header.RaftTerm > r.term && c.term.Swap(header.RaftTerm) != header.RaftTerm:
 		c.update(c.core.Doubt) // there has been an election
 	}
@@ -124,6 +147,10 @@ func neverConnected(err error) bool {
 // begin picks a member and a connection for a call, and registers the call there so that a review
 // can cancel it. After an error, nothing was sent.
 func (c *Cluster) begin(ctx context.Context, t traffic, token *string) (*call, *fault.Error) {
+	now := time.Now()
+	if t.kind == core.Write && c.route.Load().anyWriteOverdue(now) {
+		c.update(func(time.Time) { c.core.WriteOverdue() })
+	}
 	r := c.route.Load()
 	m, failure := c.pick(ctx, r, t)
 	if err := ctx.Err(); err != nil && (failure == nil || failure.Transient) {
@@ -133,7 +160,7 @@ func (c *Cluster) begin(ctx context.Context, t traffic, token *string) (*call, *
 		return nil, failure
 	}
 	call := &call{traffic: t, client: clientCallOf(ctx), token: token}
-	call.Call = core.Call{Kind: t.kind, Unary: t.unary(), ViaLeader: t.signIn, Patient: t.patient, Resendable: t.resendable, Began: time.Now()}
+	call.Call = core.Call{Kind: t.kind, Unary: t.unary(), ViaLeader: t.signIn, Patient: t.patient, Resendable: t.resendable, Began: now}
 	if call.Deadline, _ = ctx.Deadline(); call.Deadline.IsZero() && call.client != nil {
 		call.Deadline = neverEnds
 	}
@@ -171,51 +198,4 @@ func (c *Cluster) place(ctx context.Context, call *call, m *member, patience tim
 			return failure
 		}
 	}
-}
-
-// noteFailure takes conn out of use.
-func (c *Cluster) noteFailure(conn *conn, err error) {
-	c.update(func(now time.Time) {
-		if conn.state != nil { // nil if its member has been removed
-			c.core.Failed(conn.state, failureOf(err), now)
-		}
-	})
-}
-
-// explain classifies the error of a call, and acts on what it shows: it drops an expired token, or
-// takes the connection out of use. If a review cancelled the call, it returns the review's reason
-// in place of gRPC's error.
-func (c *Cluster) explain(ctx context.Context, call *call, err error) *fault.Error {
-	failure := fault.Classify(ctx, err)
-	switch {
-	case c.session.expire(call.token, failure):
-		failure.Transient = true
-	case errors.Is(failure, rpctypes.ErrNoLeader):
-		c.noteFailure(call.conn, err)
-		if RequiresLeader(ctx) && c.route.Load().failure != nil {
-			// The caller asked not to wait for an election. etcd's client still repeats what it can for a while.
-			failure.Transient = call.client != nil && (call.Kind == core.Local || call.Unary && call.Kind != core.Write || call.traffic.repeatable)
-		} else if call.traffic.watch {
-			return fault.Unavailable("the member has no leader") // etcd's own error would end a clientv3 watch
-		}
-	case errors.Is(failure, rpctypes.Error(rpctypes.ErrGRPCNotSupportedForLearner)):
-		c.noteFailure(call.conn, err)
-		if none := c.route.Load().failure; none != nil {
-			failure.Transient = none.Transient // false if all endpoints are learners
-		}
-	case failure.Refused || !failure.Transient:
-	case c.ctx.Err() != nil:
-		return fault.Closed()
-	default:
-		if cause, ok := errors.AsType[*fault.Error](context.Cause(call.ctx)); ok {
-			return cause
-		}
-		c.reviewSoon() // the connection may be lost
-		// etcd's client takes these for final. They may be a gateway's rate limit, or a request
-		// that cannot be encoded.
-		if code := status.Code(err); call.client != nil && (code == codes.Internal || code == codes.ResourceExhausted) {
-			failure.Transient = false
-		}
-	}
-	return failure
 }

@@ -15,7 +15,7 @@
 //   - May these two calls share a request? Only if they have the same [Scope].
 //   - May a call be sent again? A [Cluster] never does that, and [Retrying] does where it is safe.
 //   - Is a revision that I saw earlier still valid? Only while its [Epoch] lasts.
-//   - What can the other end do? Its [Peer] has the version, and says whether it is a proxy.
+//   - What can the other end do? version.go decides that, from its [Peer].
 package conn
 
 import (
@@ -176,11 +176,11 @@ func (c *Cluster) Proxied() bool { return c.route.Load().proxied }
 // TellsProgress reports whether every endpoint does, as far as is known. See Peer.TellsProgress.
 func (c *Cluster) TellsProgress() bool { return c.route.Load().tellsProgress }
 
-// State says in gRPC's terms whether any member can be reached. changed is closed when a review
-// finds a different state.
+// State says in gRPC's terms whether any member can be reached. changed is closed when that may
+// have changed.
 func (c *Cluster) State() (_ connectivity.State, changed <-chan struct{}) {
 	r := c.route.Load()
-	return r.state, r.stateChanged
+	return r.state, r.changed
 }
 
 // roundTrip returns the probe latency of the nearest member that can take calls, or 0.

@@ -65,9 +65,9 @@ func dial(c *conn) (*grpc.ClientConn, error) {
 		opts = append(opts, grpc.WithContextDialer(m.dialName))
 	}
 	if cfg.DialKeepAliveTime > 0 {
-		opts = append(opts, grpc.WithKeepaliveParams(keepalive.ClientParameters{
-			Time: cfg.DialKeepAliveTime, Timeout: cfg.DialKeepAliveTimeout, PermitWithoutStream: cfg.PermitWithoutStream,
-		}))
+		// PermitWithoutStream is left out. etcd closes a connection that is pinged while it has no
+		// stream, which is true of most of ours, and the probe of an idle connection does the same job.
+		opts = append(opts, grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: cfg.DialKeepAliveTime, Timeout: cfg.DialKeepAliveTimeout}))
 	}
 	opts = append(opts, cfg.DialOptions...)
 	// These come last, so that no option of the user's can make gRPC resend a write or wait.

@@ -91,7 +91,7 @@ func (m *member) cancelResumable(cause *fault.Error) (left int) {
 // SetEndpoints replaces the endpoints. As in clientv3, the new ones use TLS if the old
 // ones did. It logs and leaves out those that are not valid, and changes nothing if that is all.
 func (c *Cluster) SetEndpoints(texts []string) {
-	c.update(func(now time.Time) {
+	c.update(func(time.Time) {
 		var wanted []endpoint
 		for _, text := range texts {
 			e, err := parseEndpoint(text, c.members[0].secure)
@@ -119,7 +119,7 @@ func (c *Cluster) SetEndpoints(texts []string) {
 		}
 		if !slices.Equal(before, c.members) {
 			c.redirections++
-			c.core.Redirected(now)
+			c.core.Redirected()
 		}
 	})
 }

@@ -39,7 +39,8 @@ type member struct {
 
 	mu     sync.Mutex
 	main   *conn
-	conns  []*conn      // main among them
+	conns  []*conn // main among them
+	writes core.WriteTimer
 	closed *fault.Error // why it takes no more calls, or nil
 }
 
@@ -107,20 +108,26 @@ func (m *member) track(call *call, patience time.Duration) (pending *conn, _ *fa
 	call.conn = conn
 	conn.calls[call] = struct{}{}
 	conn.activity.Uploading += call.traffic.upload
-	conn.activity.Calls++
+	if conn.activity.Calls++; call.Kind == core.Write {
+		m.writes.Sent(call.Began)
+	}
 	m.load(call.traffic).Add(1)
 	return nil, nil
 }
 
-// untrack ends a call. answered says that the call needed a quorum and succeeded, which is evidence
-// that the member is well.
-func (m *member) untrack(call *call, answered bool) {
+// untrack ends a call. If one that needs a quorum has succeeded, that is evidence that the member is well.
+func (m *member) untrack(call *call, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	conn := call.conn
 	delete(conn.calls, call)
 	conn.activity.Uploading -= call.traffic.upload
-	conn.activity.Answered = conn.activity.Answered || answered
+	if err == nil && call.Unary && call.Kind != core.Local {
+		conn.activity.Answered, conn.activity.Served = true, conn.activity.Served || !call.traffic.signIn
+	}
+	if call.Kind == core.Write && (err == nil || fault.FromEtcd(err) && !fault.Classify(context.Background(), err).Transient) {
+		m.writes.Answered(time.Since(call.Began))
+	}
 	m.load(call.traffic).Add(-1)
 }
 

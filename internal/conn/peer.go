@@ -13,6 +13,8 @@ type Peer struct {
 	Reticent bool
 	Proxy    bool      // it is grpc-proxy, or a gateway that may hide one
 	Since    time.Time // when it first answered. The connection has not broken since
+
+	memberID uint64
 }
 
 // PeerOption is a call option that receives the Peer of the call's connection.

@@ -45,8 +45,13 @@ func (p Policy) Repeat(ctx context.Context, attempt func() (again bool, err erro
 			}
 			pause = client.pause()
 		}
+		var ready <-chan struct{}
+		if failure, ok := errors.AsType[*fault.Error](err); ok {
+			ready = failure.Ready
+		}
 		select {
 		case <-time.After(pause):
+		case <-ready:
 		case <-ctx.Done():
 		}
 		if err := p.GiveUp(ctx, began, err); err != nil {
@@ -94,7 +99,7 @@ func Reread(read func() error) error {
 const (
 	firstPause = 5 * time.Millisecond
 	// While no member is usable, attempts fail inside the process, so a short
-	// pause costs etcd nothing and finds the end of an election soon.
+	// pause costs etcd nothing.
 	longestPause           = 250 * time.Millisecond
 	longestOverloadedPause = 2 * time.Second
 )

@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"sync"
+	"slices"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -17,34 +17,51 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
+// Nobody has asked for a probe, so it must be harmless whatever state the member is in. MemberList and
+// a linearizable Range are. Status is not: on a member that has been removed or stopped, and still
+// serves gRPC, it panics, which ends a program that embeds etcd. But only Status tells the version and
+// the leader. So it is asked only where one of those is needed, and only of a member that has just
+// proved its quorum and is in its own member list.
+
+// tokenPatience is how long a probe with a token may take before the token is suspected.
+const tokenPatience = time.Second
+
+var (
+	errRemoved    = errors.New("it has been removed from the cluster")
+	errTokenHangs = errors.New("it answers only without the auth token; was it restored from a backup?")
+)
+
 // probe makes the member at the end of conn prove that it has a quorum and is applying entries, and
 // gives the core the result. speaksForMember is true for a Main or Spare connection, whose result
-// stands for the whole member; such a probe also asks who leads. A probe has no timeout, because
-// the core judges an open probe by how many others pass meanwhile.
+// stands for the whole member. A probe does not fail for taking long, because the core judges an open
+// probe by how many others pass meanwhile. Its requests are only made again after Patience.
 func (c *Cluster) probe(conn *conn, speaksForMember bool) {
 	defer conn.judge()
-	p := prober{conn: conn, peer: *conn.peer.Load(), token: c.session.token.Load()}
-	p.ctx = withToken(c.ctx, p.token, false)
+	p := c.newProber(conn)
 	epoch := c.history.Epoch()
 	atLeast := epoch.Newest()
-	result := p.run(speaksForMember)
+	var result core.Probe
+	for again := true; again; {
+		result, again = p.attempt(speaksForMember)
+	}
 	c.update(func(now time.Time) {
-		// Only a member of the chosen cluster can expire the token. Any other would refuse it
-		// anyway.
-		if p.refusal != nil && blamesToken(p.refusal) && c.core.ClusterID() != 0 && !c.core.Foreign(conn.member.state) {
-			c.session.drop(p.token)
+		m := conn.member
+		// Only a member of the chosen cluster can expire the token. Any other would refuse it anyway.
+		refused := blamesToken(p.refusal) && c.core.ClusterID() != 0 && !m.state.Refuses(now)
+		if (refused || errors.Is(result.Cause, errTokenHangs)) && !c.core.Foreign(m.state) && c.session.isCurrent(p.token) && c.session.drop(p.token) {
+			m.state.Refused(errTokenRefused, now)
 		}
 		// A server that rejects our certificate may close before its alert is
 		// read, so the next error can say less than the last.
-		if last := conn.member.state.Failure(); isTLSFailure(last) && result.Cause != nil && !isTLSFailure(result.Cause) && !result.Leaderless {
+		if last := m.state.Failure(); isTLSFailure(last) && result.Cause != nil && !isTLSFailure(result.Cause) && !result.Leaderless {
 			result.Cause = last
 		}
 		if result.Cause == nil && p.peer.Since.IsZero() {
 			p.peer.Since = now
 		}
 		conn.peer.Store(&p.peer)
-		conn.member.version = cmp.Or(p.peer.Version, conn.member.version)
-		result.Proxy, result.Behind = p.peer.Proxy, p.revision != 0 && p.revision < atLeast && epoch.Err() == nil
+		m.version = cmp.Or(p.peer.Version, m.version)
+		result.NoProgress, result.Behind = p.peer.Proxy || result.Cause == nil && !p.peer.TellsProgress(), p.revision != 0 && p.revision < atLeast && epoch.Err() == nil
 		c.core.ProbeEnded(conn.state, result, now)
 		if result.ClusterID == c.core.ClusterID() {
 			epoch.Saw(p.revision)
@@ -54,80 +71,165 @@ func (c *Cluster) probe(conn *conn, speaksForMember bool) {
 
 // prober holds the state of one probe.
 type prober struct {
-	ctx      context.Context
-	conn     *conn
-	token    *string
+	cluster *Cluster
+	conn    *conn
+	token   *string
+
 	peer     Peer
-	refusal  *fault.Error // of the token, if etcd refused it
-	revision int64        // that the member had after a linearizable read; 0 if it did not tell
+	refusal  error // why etcd would not show this user the result of its read, or nil
+	members  int   // how many the cluster has; 0 if the member did not tell
+	revision int64 // that the member had after a linearizable read; 0 if it did not tell
 }
 
-// run proves the quorum, and asks for Status where the leader or the version is needed.
-func (p *prober) run(speaksForMember bool) core.Probe {
+func (c *Cluster) newProber(conn *conn) *prober {
+	return &prober{cluster: c, conn: conn, peer: *conn.peer.Load(), token: c.session.token.Load()}
+}
+
+// attempt runs the probe, and reports whether it had no answer in time.
+func (p *prober) attempt(speaksForMember bool) (_ core.Probe, again bool) {
+	limited, stop := context.WithTimeout(p.cluster.ctx, Patience)
+	defer stop()
+	ctx, cancel := context.WithCancelCause(limited)
+	defer cancel(nil)
+	if p.hasToken() {
+		defer time.AfterFunc(tokenPatience, func() { p.testToken(ctx, cancel) }).Stop()
+	}
+	result := p.run(withToken(ctx, p.token, false), speaksForMember)
+	if errors.Is(context.Cause(ctx), errTokenHangs) {
+		return core.Probe{Failure: core.Failure{Cause: errTokenHangs}}, false
+	}
+	return result, result.Cause != nil && errors.Is(fault.ContextErr(ctx), context.DeadlineExceeded)
+}
+
+func (p *prober) hasToken() bool { return p.token != nil && *p.token != "" }
+
+// testToken ends a probe that hangs because of its token. A simple token names a raft index, and etcd
+// waits for that index before it looks the token up. After a restore, that may take for ever. A member
+// that has proved a quorum has applied all there is, so it has no other reason to wait.
+func (p *prober) testToken(ctx context.Context, cancel context.CancelCauseFunc) {
+	began, without := time.Now(), prober{cluster: p.cluster, conn: p.conn, peer: *p.conn.peer.Load()}
+	if _, err := without.proveQuorum(withToken(ctx, nil, false)); err != nil {
+		return
+	}
+	select {
+	case <-time.After(tokenPatience + 4*time.Since(began)):
+		cancel(errTokenHangs)
+	case <-ctx.Done():
+	}
+}
+
+// run proves the quorum, and asks for Status if it has to.
+func (p *prober) run(ctx context.Context, speaksForMember bool) core.Probe {
 	first, began := p.peer.Since.IsZero(), time.Now()
-	var status *pb.StatusResponse
-	var statusTook time.Duration
-	askStatus := func() {
-		began := time.Now()
-		var err error
-		status, err = pb.NewMaintenanceClient(p.conn).Status(p.ctx, &pb.StatusRequest{})
-		p.peer.Reticent = fault.FromEtcd(err) && errors.Is(fault.Classify(p.ctx, err), fault.ErrPermission)
-		statusTook = time.Since(began)
-	}
-	var asking sync.WaitGroup
-	if first && !speaksForMember {
-		asking.Go(askStatus) // only for the version, and in parallel since a stream may be waiting
-	}
-	header, err := p.proveQuorum()
+	header, err := p.proveQuorum(ctx)
 	result := core.Probe{Latency: time.Since(began), Failure: failureOf(err)}
-	p.revision = header.GetRevision()
-	if asking.Wait(); speaksForMember && (err == nil || result.Leaderless || result.Learner) {
-		if err == nil {
-			p.conn.noteAnswer()
+	route, main := p.cluster.route.Load(), p.conn.member.mainConn().peer.Load()
+	if header.GetRaftTerm() == route.term {
+		result.Leader = route.leaderID
+	}
+	switch {
+	case result.Leaderless:
+		// It must still show its cluster, before it may serve the calls that need no leader.
+		if header, err = p.listMembers(ctx, false); errors.Is(err, errRemoved) {
+			result.Failure = failureOf(err)
 		}
-		askStatus()
-		if first {
-			result.Latency = statusTook // the first call's time included the dial
-		}
-		// A proxy may have passed the second call to a member that lags.
-		if header != nil && header.GetMemberId() == status.GetHeader().GetMemberId() {
-			p.revision = status.Header.GetRevision()
+	case err != nil:
+	case !speaksForMember && first && header != nil && header.MemberId == main.memberID:
+		p.peer.Version, p.peer.Reticent = main.Version, main.Reticent
+	case first || header == nil || speaksForMember && (result.Leader == 0 || route.comparesRevisions || p.peer.Version == "" && p.peer.Reticent):
+		p.conn.noteAnswer()
+		began := time.Now()
+		status := p.askStatus(ctx, header)
+		if header, result.Leader = cmp.Or(status.GetHeader(), header), status.GetLeader(); first {
+			result.Latency = time.Since(began) // the first call's time included the dial
 		}
 	}
-	header, p.peer.Version = cmp.Or(status.GetHeader(), header), cmp.Or(Version(status.GetVersion()), p.peer.Version)
-	result.ClusterID, result.MemberID, result.Term, result.Leader = header.GetClusterId(), header.GetMemberId(), header.GetRaftTerm(), status.GetLeader()
+	if first && result.Cause == nil && !p.peer.Proxy && p.needsRead() { // which only the version has shown
+		_, err := p.read(ctx)
+		result.Failure = failureOf(p.forgive(err))
+	}
+	p.peer.memberID = header.GetMemberId()
+	result.ClusterID, result.MemberID, result.Term, result.Members = header.GetClusterId(), header.GetMemberId(), header.GetRaftTerm(), p.members
 	return result
+}
+
+// askStatus returns nil if the member does not tell. proof is the header of its proof, or nil.
+func (p *prober) askStatus(ctx context.Context, proof *pb.ResponseHeader) *pb.StatusResponse {
+	status, err := pb.NewMaintenanceClient(p.conn).Status(ctx, &pb.StatusRequest{})
+	if err != nil {
+		p.peer.Reticent = isDenial(err)
+		return nil
+	}
+	p.peer.Version = Version(status.Version)
+	// A proxy may have passed the second call to a member that lags.
+	if proof != nil && proof.MemberId == status.Header.GetMemberId() {
+		p.revision = status.Header.GetRevision()
+	}
+	return status
+}
+
+// needsRead reports whether MemberList shows too little on this connection.
+func (p *prober) needsRead() bool {
+	return p.peer.Version != "" && (!p.peer.Version.has(linearizableList) || p.hasToken() && !p.peer.Version.has(listChecksToken))
 }
 
 // proveQuorum makes a linearizable read. Pings, the health service and Status
 // all succeed on a member that is cut off or stalled. The header is nil if the
 // member made the read and then refused to show this user the result.
-func (p *prober) proveQuorum() (*pb.ResponseHeader, error) {
-	for ctx := clientv3.WithRequireLeader(p.ctx); ; {
+func (p *prober) proveQuorum(ctx context.Context) (*pb.ResponseHeader, error) {
+	for backoff := (Backoff{}); ; {
 		// Any user may list the members. But grpc-proxy answers that by itself, and
 		// a gateway may forbid it, so then a key is read.
-		list, err := pb.NewClusterClient(p.conn).MemberList(ctx, &pb.MemberListRequest{Linearizable: true})
-		header := list.GetHeader()
-		if header.GetClusterId() == 0 && !fault.FromEtcd(err) && status.Code(err) != codes.Unavailable {
-			var reply *pb.RangeResponse
-			reply, err = pb.NewKVClient(p.conn).Range(ctx, &pb.RangeRequest{Key: []byte{0}, CountOnly: true})
-			header, p.peer.Proxy = reply.GetHeader(), p.peer.Proxy || err == nil || fault.FromEtcd(err)
+		header, err := p.listMembers(clientv3.WithRequireLeader(ctx), true)
+		indirect := header.GetClusterId() == 0 && !fault.FromEtcd(err) && status.Code(err) != codes.Unavailable && fault.ContextErr(ctx) == nil
+		if indirect {
+			header, err = p.read(ctx)
+			p.peer.Proxy = p.peer.Proxy || err == nil || fault.FromEtcd(err)
+		} else if err == nil && p.needsRead() {
+			_, err = p.read(ctx)
 		}
-		if err == nil {
-			return header, nil
+		if rpctypes.ErrorDesc(err) != rpctypes.ErrLeaderChanged.Error() {
+			return header, p.forgive(err)
 		}
-		switch failure := fault.Classify(p.ctx, err); {
-		case errors.Is(failure, rpctypes.ErrLeaderChanged):
-			// There is a new leader to ask.
-		case fault.FromEtcd(err) && errors.Is(failure, fault.ErrPermission):
-			p.refusal = failure
-			return nil, nil
-		case status.Code(err) == codes.Unimplemented:
-			return nil, errors.New("it is not etcd: " + rpctypes.ErrorDesc(err))
-		default:
-			return nil, err
+		select { // there is a new leader to ask
+		case <-time.After(backoff.Next(err)):
+		case <-ctx.Done():
 		}
 	}
+}
+
+// listMembers returns the header of the member list, and errRemoved if the member is not in it.
+func (p *prober) listMembers(ctx context.Context, linearizable bool) (*pb.ResponseHeader, error) {
+	list, err := pb.NewClusterClient(p.conn).MemberList(ctx, &pb.MemberListRequest{Linearizable: linearizable})
+	id := list.GetHeader().GetMemberId()
+	if p.members = len(list.GetMembers()); id != 0 && p.members > 0 && !slices.ContainsFunc(list.Members, func(m *pb.Member) bool { return m.ID == id }) {
+		err = errRemoved
+	}
+	return list.GetHeader(), err
+}
+
+func (p *prober) read(ctx context.Context) (*pb.ResponseHeader, error) {
+	reply, err := pb.NewKVClient(p.conn).Range(clientv3.WithRequireLeader(ctx), &pb.RangeRequest{Key: []byte{0}, CountOnly: true})
+	p.revision = cmp.Or(reply.GetHeader().GetRevision(), p.revision)
+	return reply.GetHeader(), err
+}
+
+// forgive returns nil for a denial, since etcd checks permissions only once it has proved its quorum.
+func (p *prober) forgive(err error) error {
+	switch {
+	case isDenial(err):
+		p.refusal = fault.Classify(context.Background(), err)
+		return nil
+	case status.Code(err) == codes.Unimplemented:
+		return errors.New("it is not etcd: " + rpctypes.ErrorDesc(err))
+	default:
+		return err
+	}
+}
+
+// isDenial reports whether etcd itself has refused the user or the token.
+func isDenial(err error) bool {
+	return fault.FromEtcd(err) && errors.Is(fault.Classify(context.Background(), err), fault.ErrPermission)
 }
 
 // failureOf describes err, which may be nil, without gRPC's preamble.

@@ -43,6 +43,9 @@ func (c *Cluster) update(observe func(now time.Time)) {
 	if c.wanted.Swap(false) {
 		c.core.Wanted(now)
 	}
+	if r := c.route.Load(); r != nil && r.anyWriteOverdue(now) {
+		c.core.WriteOverdue()
+	}
 	observe(now)
 	for _, m := range c.members {
 		m.renewMain(now)

@@ -1,6 +1,7 @@
 package conn
 
 import (
+	"cmp"
 	"context"
 	"math"
 	"slices"
@@ -15,15 +16,20 @@ import (
 
 // route is a core.Route in this package's terms. It never changes once published.
 type route struct {
-	usable, leaderless   []choice
-	leader               *member
-	settled, proxied     bool
-	nests, tellsProgress bool
-	cluster, term        uint64
-	failure              *fault.Error // set if usable is empty
+	usable, leaderless []choice
+	writable           []choice // those of usable that may be sent writes
+	leader             *member
+	settled, proxied   bool
+	cluster, term      uint64
+	leaderID           uint64
 
-	state        connectivity.State
-	stateChanged chan struct{} // closed when a route with a different state is published
+	nests, tellsProgress, comparesRevisions bool
+
+	failure *fault.Error // set if usable is empty
+	held    *fault.Error // set if only writable is
+	state   connectivity.State
+	// changed is closed when a route is published that differs in state, or in which of those are set.
+	changed chan struct{}
 }
 
 type choice struct {
@@ -36,13 +42,15 @@ func (c *Cluster) newRoute(r core.Route) *route {
 	find := func(state *core.Member) *member {
 		return c.members[slices.IndexFunc(c.members, func(m *member) bool { return m.state == state })]
 	}
-	translate := func(from []core.Choice) (to []choice) {
-		for _, one := range from {
-			to = append(to, choice{find(one.Member), one.Latency})
+	next := &route{settled: r.Settled, cluster: r.Cluster, term: r.Term, leaderID: r.LeaderID, comparesRevisions: r.ComparesRevisions}
+	for _, one := range r.Usable {
+		if next.usable = append(next.usable, choice{find(one.Member), one.Latency}); one.Writable {
+			next.writable = append(next.writable, choice{find(one.Member), one.Latency})
 		}
-		return to
 	}
-	next := &route{usable: translate(r.Usable), leaderless: translate(r.Leaderless), settled: r.Settled, cluster: r.Cluster, term: r.Term}
+	for _, one := range r.Leaderless {
+		next.leaderless = append(next.leaderless, choice{find(one.Member), one.Latency})
+	}
 	next.nests, next.tellsProgress = c.allHave(Nesting), true
 	for _, m := range c.members {
 		peer := m.mainConn().peer.Load()
@@ -52,11 +60,13 @@ func (c *Cluster) newRoute(r core.Route) *route {
 	if r.Leader != nil {
 		next.leader = find(r.Leader)
 	}
-	if len(r.Usable) == 0 {
-		next.failure = fault.Unavailable(r.Problem).Unsent()
-	}
-	if r.OnlyLearners { // waiting would not help
+	switch {
+	case r.OnlyLearners: // waiting would not help
 		next.failure = fault.Classify(c.ctx, rpctypes.ErrGRPCNotSupportedForLearner).Final()
+	case len(next.usable) == 0:
+		next.failure = fault.Unavailable(r.Problem).Unsent()
+	case len(next.writable) == 0:
+		next.held = fault.Unavailable("the write was held back, because no member has shown that it has a working leader").Unsent()
 	}
 	switch {
 	case len(r.Usable)+len(r.Leaderless) > 0:
@@ -72,12 +82,28 @@ func (c *Cluster) newRoute(r core.Route) *route {
 // publish makes next the route of all new calls. The caller holds mu.
 func (c *Cluster) publish(next *route) {
 	last := c.route.Load()
-	if last != nil && last.state == next.state {
-		next.stateChanged = last.stateChanged
-	} else if next.stateChanged = make(chan struct{}); last != nil {
-		defer close(last.stateChanged)
+	if last != nil && last.state == next.state && (last.failure == nil) == (next.failure == nil) && (last.held == nil) == (next.held == nil) {
+		next.changed = last.changed
+	} else if next.changed = make(chan struct{}); last != nil {
+		defer close(last.changed)
+	}
+	if waiting := cmp.Or(next.failure, next.held); waiting != nil {
+		waiting.Ready = next.changed
 	}
 	c.route.Store(next)
+}
+
+func (r *route) isWritable(m *member) bool {
+	return slices.ContainsFunc(r.writable, func(c choice) bool { return c.member == m })
+}
+
+// anyWriteOverdue reports, once, that a usable member has left its writes unanswered for too long.
+func (r *route) anyWriteOverdue(now time.Time) bool {
+	return slices.ContainsFunc(r.usable, func(c choice) bool {
+		c.member.mu.Lock()
+		defer c.member.mu.Unlock()
+		return c.member.writes.Expired(c.latency, now)
+	})
 }
 
 // patience is how long a stream waits for a new connection to m.
@@ -91,9 +117,14 @@ func (r *route) patience(m *member) time.Duration {
 // pick chooses the member for a call. Writes, small reads, Status and the first stream of renewals
 // go to the leader, which saves a hop. The rest are spread over the usable members. If there are
 // none, a member without a leader gets the calls that need no quorum, watches, and the calls whose
-// callers asked to be told that there is no leader.
+// callers asked to be told that there is no leader. A write goes only to a writable member.
 func (c *Cluster) pick(ctx context.Context, r *route, t traffic) (*member, *fault.Error) {
 	switch {
+	case t.kind == core.Write && r.held != nil:
+		c.wanted.Store(true)
+		return nil, r.held
+	case t.kind == core.Write && len(r.writable) > 0 && !r.isWritable(r.leader):
+		return c.cheapest(r.writable, t), nil
 	case r.leader != nil && (t.kind == core.Write || t.toLeader || t.kind == core.SmallRead && t.use == core.Main || t.renewal && r.leader.load(t).Load() == 0):
 		return r.leader, nil
 	case len(r.usable) > 0:

@@ -97,6 +97,13 @@ func (s *session) expire(used *string, failure *fault.Error) bool {
 	return s.drop(used) || errors.Is(failure, rpctypes.ErrAuthOldRevision) && !s.usesToken.Load()
 }
 
+var errTokenRefused = errors.New("it refuses the auth token")
+
+// isCurrent reports whether token is a real one, and the one that new calls get.
+func (s *session) isCurrent(token *string) bool {
+	return token != nil && *token != "" && s.token.Load() == token
+}
+
 // drop makes the next call sign in, unless used has already been replaced or cannot be. It reports
 // whether the next call will have another token.
 func (s *session) drop(used *string) bool {

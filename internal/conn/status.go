@@ -3,12 +3,15 @@ package conn
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"sync"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/modrev-kv/modrev/internal/conn/core"
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
@@ -55,20 +58,42 @@ func (c *Cluster) Reports(ctx context.Context) ([]Report, error) {
 
 func (c *Cluster) report(ctx context.Context, m *member) Report {
 	r, main := m.newReport(), m.mainConn()
+	// The core's last word on the member may be old, so it has to prove its quorum now.
+	var proof error
+	proved := make(chan struct{})
+	go func() {
+		defer close(proved)
+		p := c.newProber(main)
+		_, proof = p.proveQuorum(withToken(ctx, p.token, false))
+	}()
 	err := c.Direct(ctx, func(ctx context.Context) (err error) {
+		// Status panics on a member that has been removed or stopped; see probe.go.
+		if _, err := c.newProber(main).listMembers(ctx, false); errors.Is(err, errRemoved) {
+			return fault.Unavailable(err.Error())
+		}
+		select {
+		case <-proved:
+			if rpctypes.ErrorDesc(proof) == rpctypes.ErrStopped.Error() {
+				return proof
+			}
+		case <-time.After(core.Tick): // one that has stopped says so at once
+		}
 		r.Status, err = pb.NewMaintenanceClient(main).Status(ctx, &pb.StatusRequest{})
 		return err
 	})
+	<-proved
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	m.version = cmp.Or(Version(r.Status.GetVersion()), m.version)
-	r.Healthy = m.state.Problem() == "" || m.state.Pending()
+	r.Healthy = proof == nil && (m.state.Problem() == "" || m.state.Pending())
 	if id := r.Status.GetHeader().GetClusterId(); !c.core.Foreign(m.state) && (id != 0 || r.Healthy) {
 		r.ClusterID = cmp.Or(c.core.ClusterID(), id) // some versions tell only root their status
 	}
 	if err != nil {
 		failure := fault.Classify(context.WithoutCancel(ctx), err)
 		r.Healthy, r.Err = r.Healthy && !failure.Transient, failure
+	} else if proof != nil {
+		r.Err = fault.Unavailable("it has not proved a quorum: " + rpctypes.ErrorDesc(proof))
 	} else if !r.Healthy {
 		r.Err = fault.Unavailable(m.state.Problem())
 	}

@@ -35,7 +35,7 @@ func (c *Cluster) NewStream(ctx context.Context, desc *grpc.StreamDesc, method s
 	if failure != nil {
 		return nil, failure
 	}
-	context.AfterFunc(call.ctx, func() { call.conn.member.untrack(call, false) })
+	context.AfterFunc(call.ctx, func() { call.conn.member.untrack(call, nil) })
 	s := &clientStream{cluster: c, ctx: ctx, call: call, epoch: c.history.Epoch()}
 	if s.ClientStream, err = call.newStream(desc, method, opts); err != nil {
 		return nil, s.end(err)

@@ -29,6 +29,11 @@ var (
 	// Nesting is checking an operation in a transaction, at any depth, just as it is checked alone.
 	// Older versions leave nested operations out of their checks of permission and of the quota.
 	Nesting = Feature{map[int]int{5: 33, 6: 14, 7: 1}, "be safe for WithSharedRevisions"}
+
+	// linearizableList is a MemberList that proves a quorum.
+	linearizableList = Feature{}
+	// listChecksToken is a MemberList that looks at the auth token. The releases with Nesting have it.
+	listChecksToken = Nesting
 )
 
 // has reports whether v is known to have f. A version that is told but is not 3.x.y is taken for newer.

@@ -35,6 +35,9 @@ type Error struct {
 	Refused   bool  // the attempt was not applied and never will be
 	Transient bool  // another attempt may fare better
 	Own       bool  // this library ended the attempt, and not gRPC or a server
+	// Ready, if not nil, says that the attempt was not sent for want of a member. It is closed when
+	// that may have changed.
+	Ready <-chan struct{}
 }
 
 func (e *Error) Error() string {
@@ -127,6 +130,12 @@ func Key(key string) string {
 func IsTransient(err error) bool {
 	e, ok := errors.AsType[*Error](err)
 	return ok && e.Transient
+}
+
+// WasHeld reports whether the attempt behind err was not sent, for want of a member to send it to.
+func WasHeld(err error) bool {
+	e, ok := errors.AsType[*Error](err)
+	return ok && e.Ready != nil
 }
 
 // Plain is an error whose text is known to quote no value.

@@ -112,7 +112,7 @@ func (sc copying) simulate(t *testing.T, run *model.Run, receipts string) bool {
 		wrong = "it had no guards"
 	case runs > 1 && !readHasChanged:
 		wrong = "nothing that it read changed"
-	case err != nil && receipts != "" && !run.Met(model.Cancelled, model.LeaseExpires, model.NoSpace, model.NoSpaceAfter):
+	case err != nil && receipts != "" && !run.Met(model.Cancelled, model.HeldToTheEnd, model.LeaseExpires, model.NoSpace, model.NoSpaceAfter):
 		wrong = "a receipt could have settled it"
 	}
 	return assert.Empty(t, wrong, "after %q and %d runs the verdict is %+v, %v", run.Steps, runs, response, err)

@@ -303,7 +303,7 @@ func simulate(t *testing.T, run *model.Run, receipts string) bool {
 			default:
 				// A caller that was cancelled may have been left out of a later write.
 				right = errors.Is(o.err, fault.ErrOutcomeUnknown) || len(applied) == 0 ||
-					i == 0 && run.Met(model.Cancelled) && !strings.Contains(string(run.Get("k").GetValue()), "x")
+					i == 0 && run.Met(model.Cancelled, model.HeldToTheEnd) && !strings.Contains(string(run.Get("k").GetValue()), "x")
 			}
 			if !right {
 				return assert.Fail(t, "wrong verdict", "after %q, applied at %v, caller %d got %+v", run.Steps, applied, i, o)

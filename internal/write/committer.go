@@ -136,17 +136,20 @@ type write struct {
 // run makes attempts at w until decide says to stop, w is vetoed or the time is up. It then counts
 // the outcome in the metrics.
 func (c *Committer) run(ctx context.Context, w *write, s state) (reply *pb.TxnResponse, err error) {
-	attempts, again := 0, false
+	sent, again := false, false
 	err = conn.Bounded.Repeat(ctx, func() (bool, error) {
 		if w.Veto != nil && !s.doubt.MayHaveApplied() {
 			if err, again = w.Veto(), false; err != nil {
 				return false, err
 			}
 		}
-		if attempts++; attempts > 1 {
-			c.metrics.Count(ctx, telemetry.Resend)
-		}
 		reply, err = c.attempt(ctx, w, s)
+		if !fault.WasHeld(err) {
+			if sent {
+				c.metrics.Count(ctx, telemetry.Resend)
+			}
+			sent = true
+		}
 		s, again, err = decide(s, reply, err)
 		return again, err
 	})

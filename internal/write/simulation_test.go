@@ -117,7 +117,9 @@ func simulate(ctx context.Context, run *model.Run, sc scenario, how setting) err
 	switch lost := err == nil && !result.Succeeded || errors.Is(err, fault.ErrGuardFailed); {
 	case lost && !run.Met(model.RivalWrites, model.RivalDeletes):
 		wrong = "nobody else wrote"
-	case err != nil && !lost && how.receipts && !run.Met(model.Cancelled, model.LeaseExpires, model.NoSpace, model.NoSpaceAfter):
+	case unknown && !run.Met(model.Unanswered, model.Cancelled, model.NoSpace, model.NoSpaceAfter):
+		wrong = "no attempt was left unanswered"
+	case err != nil && !lost && how.receipts && !run.Met(model.Cancelled, model.HeldToTheEnd, model.LeaseExpires, model.NoSpace, model.NoSpaceAfter):
 		wrong = "a receipt could have settled it"
 	}
 	if wrong != "" {

@@ -2,6 +2,7 @@ package rig
 
 import (
 	"context"
+	"crypto/rand"
 	"net"
 	"strings"
 	"sync/atomic"
@@ -13,6 +14,7 @@ import (
 	"go.etcd.io/etcd/server/v3/proxy/grpcproxy"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 )
@@ -123,3 +125,8 @@ func Intercept(cfg clientv3.Config, around func(method, target string, call func
 
 // Address returns the host and port of m's link.
 func Address(m *etcdtest.Member) string { return strings.TrimPrefix(m.Link().Endpoint(), "http://") }
+
+// WithOwnScope gives ctx metadata that no other context has, so that its calls share no request or stream.
+func WithOwnScope(ctx context.Context) context.Context {
+	return metadata.AppendToOutgoingContext(ctx, "scope", rand.Text())
+}

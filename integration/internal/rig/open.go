@@ -170,3 +170,20 @@ func NeedsProgress(t *testing.T, c *etcdtest.Cluster) {
 		t.Skip("this version is not asked for progress")
 	}
 }
+
+// NeedsNesting skips a test on the versions that are too old for shared revisions and nested writes.
+func NeedsNesting(t *testing.T, c *etcdtest.Cluster) {
+	t.Helper()
+	if OlderThan(t, c, 5, 33) {
+		t.Skip("this version is not sent nested writes")
+	}
+}
+
+// OpenSharing returns a Store that shares revisions, if the cluster's version allows that.
+func OpenSharing(t *testing.T, c *etcdtest.Cluster, cfg clientv3.Config) *store.Store {
+	t.Helper()
+	if OlderThan(t, c, 5, 33) {
+		return Open(t, cfg)
+	}
+	return Open(t, cfg, store.WithSharedRevisions())
+}

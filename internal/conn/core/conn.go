@@ -1,6 +1,7 @@
 package core
 
 import (
+	"errors"
 	"slices"
 	"time"
 )
@@ -45,9 +46,9 @@ type Conn struct {
 	spent   bool // it is lost or has failed for good, and must be replaced
 	added   time.Time
 
-	proven  bool   // a probe has been answered, and has set cluster and proxy
-	cluster uint64 // 0 if the member would not say
-	proxy   bool
+	proven     bool   // a probe has been answered, and has set cluster and noProgress
+	cluster    uint64 // 0 if the member would not say
+	noProgress bool   // see Probe
 
 	// behindAt is when it last showed a lower revision than the cluster is known to
 	// have reached. It is zero once that is over.
@@ -59,14 +60,15 @@ type Conn struct {
 	waiting         time.Time // when the newest of its overdue calls began; zero if none is
 	alive           time.Time // its last sign of life
 
-	probing    bool
-	probeSent  time.Time       // of the last probe, open or not
-	callsThen  int             // Core.calls when that probe was sent
-	provedAt   time.Time       // when the last probe that passed was sent
-	latencies  []time.Duration // of the last two probes that passed
-	failure    error           // of the last probe or call, until a probe passes
-	leaderless bool            // failure is a member's word that it has no leader, or is a learner
-	learner    bool
+	probing      bool
+	probeSent    time.Time       // of the last probe, open or not
+	callsThen    int             // Core.calls when that probe was sent
+	provedAt     time.Time       // when the last probe that passed was sent
+	latencies    []time.Duration // of the last two probes that passed
+	failure      error           // of the last probe or call, until a probe passes
+	leaderless   bool            // failure is a member's word that it has no leader, or is a learner
+	learner      bool
+	failingSince time.Time // when it began to fail in this way; zero if failure is nil
 
 	// These three mean something only while it owes an answer. quietSince is when that began, or
 	// its last sign of life if that is later.
@@ -92,6 +94,7 @@ type Activity struct {
 	Calls     int  // that began on it
 	Lost      bool // it has closed, or the server has asked for that
 	Answered  bool // a call, or a step of a probe, got an answer that takes a quorum
+	Served    bool // a call did, and it was no sign-in
 	Received  bool // any bytes arrived, if only the acknowledgement of an upload
 	Streaming bool // more arrived at once than an acknowledgement takes
 }
@@ -103,8 +106,12 @@ func (c *Core) Observe(conn *Conn, a Activity, now time.Time) {
 		c.calls, c.wanted = c.calls+a.Calls, now
 	}
 	if a.Lost && !conn.spent {
+		c.noteLoss(conn, false, now)
 		conn.spent = true
 		c.Doubt(now)
+	}
+	if a.Served && !conn.member.Refuses(now) {
+		conn.member.refusal = refusal{}
 	}
 	conn.observe(a, now)
 }
@@ -153,7 +160,12 @@ func (c *Core) Failed(conn *Conn, f Failure, now time.Time) {
 		conn.quietSince, conn.missed = now, 0
 	}
 	if conn.failure == nil && !conn.retired {
+		c.noteLoss(conn, f.Leaderless, now)
 		c.Doubt(now)
+	}
+	// A member that starts to answer, if not yet usefully, is about to change again.
+	if conn.failure == nil || !conn.leaderless && (f.Leaderless || f.Learner) || errors.Is(f.Cause, ErrOtherCluster) && !errors.Is(conn.failure, ErrOtherCluster) {
+		conn.failingSince = now
 	}
 	conn.failure, conn.leaderless, conn.learner = f.Cause, f.Leaderless || f.Learner, f.Learner
 	conn.spent = conn.spent || !conn.leaderless
@@ -163,8 +175,11 @@ func (c *Core) Failed(conn *Conn, f Failure, now time.Time) {
 type Probe struct {
 	Failure // with no Cause if it passed
 	Latency time.Duration
-	Proxy   bool
-	Behind  bool // its revision is lower than one that was known before the probe
+	// NoProgress says that its watches get no answers to progress requests, so that only a probe
+	// shows whether a quiet one is still served.
+	NoProgress bool
+	Members    int  // in the cluster; 0 if the member did not tell
+	Behind     bool // its revision is lower than one that was known before the probe
 
 	ClusterID, MemberID, Leader, Term uint64 // each is 0 if the member did not tell it
 }
@@ -181,6 +196,7 @@ func (c *Core) ProbeEnded(conn *Conn, p Probe, now time.Time) {
 	}
 	conn.probing, conn.failure, conn.leaderless, conn.learner = false, nil, false, false
 	conn.alive, conn.provedAt, conn.missed = now, conn.probeSent, 0
+	c.Confirm(conn.member, conn.probeSent)
 	conn.latencies = append(conn.latencies[max(0, len(conn.latencies)-1):], p.Latency)
 	if p.Behind && p.ClusterID == c.identity.id {
 		c.Behind(conn, now)

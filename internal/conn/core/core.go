@@ -18,6 +18,8 @@
 //     of the best rank (route.go). The others are said to be set aside.
 //   - Calls in flight are abandoned according to what that costs: small reads once the connection
 //     is slow, and most others only once it is silent (call.go).
+//
+// If that member was the leader, new writes are meanwhile held back (leader.go).
 package core
 
 import (
@@ -37,14 +39,16 @@ const (
 // Core knows the members of one cluster and the connections to them. The zero
 // value has none.
 type Core struct {
-	members  []*Member
-	identity identity
-	election election
-	best     rank // the best rank of any member, as of the last Step
+	members     []*Member
+	identity    identity
+	election    election
+	leaderDoubt leaderDoubt
+	best        rank // the best rank of any member, as of the last Step
 
 	calls            int       // how many calls have begun, in all
 	wanted           time.Time // when a call last began, or found no member
 	doubted          time.Time // when Doubt was last called; earlier probes are out of date
+	behindSeen       time.Time // when a member last showed too low a revision
 	avoidLeaderUntil time.Time // until then, the leader is not preferred; see avoidLeaderFor
 	stepped          time.Time // the last Step
 	awake            time.Time // since when this process has run without a pause

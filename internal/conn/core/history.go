@@ -18,7 +18,7 @@ var errBehind = errors.New("it has lost revisions")
 
 // Behind takes note that a linearizable answer on conn had too low a revision.
 func (c *Core) Behind(conn *Conn, now time.Time) {
-	if conn.use != Main {
+	if c.behindSeen = now; conn.use != Main {
 		c.Failed(conn, Failure{Cause: errBehind}, now)
 		return
 	}

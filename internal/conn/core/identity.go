@@ -1,6 +1,7 @@
 package core
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -16,6 +17,10 @@ const (
 	// strangerDials in a row must lead to another cluster before an address counts as
 	// that cluster's. A load balancer may have a stray backend.
 	strangerDials = 5
+	// vouchedRounds is how long the first vote waits for an endpoint that has never answered, if the
+	// cluster that does answer has enough members for it to be one of them. It is then probably a
+	// learner that is still starting, and not a sign that the others are a mistake.
+	vouchedRounds = 4
 )
 
 // ErrOtherCluster is the failure of a connection that does not lead to the chosen cluster.
@@ -28,9 +33,12 @@ type identity struct {
 	// id is 0 while most members refuse to tell theirs, as they do before a sign-in.
 	id       uint64
 	signedIn time.Time
-	voted    time.Time // when id last had a vote
-	// redirected is when the user last replaced all endpoints, perhaps by those of another cluster.
-	redirected time.Time
+	voted    time.Time // when a member of id last answered
+	// former is the id that was given up for members that would not tell theirs.
+	former uint64
+	// redirected says that the user has changed the endpoints, perhaps to those of another cluster, and
+	// no vote has had a majority since.
+	redirected bool
 }
 
 // Foreign reports whether m is known to be of another cluster than the one that
@@ -75,8 +83,8 @@ func (c *Core) SignedIn(now time.Time) {
 	}
 }
 
-// Redirected takes note that the user has replaced all endpoints.
-func (c *Core) Redirected(now time.Time) { c.identity.redirected = now }
+// Redirected takes note that the user has changed the endpoints.
+func (c *Core) Redirected() { c.identity.redirected = true }
 
 // identify records the cluster, the member ID and the leader that a probe on conn has reported. It
 // reports false if conn is a stray: its address is known to lead to the chosen cluster, but conn
@@ -84,7 +92,7 @@ func (c *Core) Redirected(now time.Time) { c.identity.redirected = now }
 // Main connections in a row is the address itself taken to have moved.
 func (c *Core) identify(conn *Conn, p Probe, now time.Time) bool {
 	m := conn.member
-	conn.proxy = p.Proxy
+	conn.noProgress, m.clusterSize = p.NoProgress, p.Members
 	if p.ClusterID == 0 {
 		conn.proven = conn.proven || !conn.probeSent.Before(c.identity.signedIn)
 		return true
@@ -107,7 +115,7 @@ func (c *Core) identify(conn *Conn, p Probe, now time.Time) bool {
 		c.Doubt(now)
 	}
 	if p.ClusterID != m.clusterID {
-		m.formerCluster = m.clusterID
+		m.formerCluster, m.moved = m.clusterID, now
 	}
 	m.strayDials, m.clusterID, m.id, m.leader, m.term = 0, p.ClusterID, p.MemberID, p.Leader, p.Term
 	return true
@@ -116,44 +124,84 @@ func (c *Core) identify(conn *Conn, p Probe, now time.Time) bool {
 // vote chooses the cluster that gets the calls, so that they are never split between two. A cluster
 // needs a majority of the configured endpoints that answer now or may be about to. So the quickest
 // endpoint does not decide alone, and dead ones do not lock out a cluster that was restored.
-// Without a majority, the last choice stands.
+//
+// Once chosen, a cluster is left only if the user names another, or if none of its members answers
+// any more, whether configured or discovered.
 func (c *Core) vote(now time.Time, plan *Plan) {
-	votes, voters := map[uint64]int{}, 0
-	successors := map[uint64]bool{} // clusters at an address of the chosen one
+	known, answers := c.identity.id, false
+	var proved time.Time // by the known cluster
 	for _, m := range c.members {
-		if !m.hasVote(now) {
+		if known != 0 && m.clusterID == known && m.answers(now) {
+			answers, c.identity.voted = true, now
+			if m.main().provedAt.After(proved) {
+				proved = m.main().provedAt
+			}
+		}
+	}
+	id, ok := c.majority(now)
+	// A cluster that has appeared at one of the known cluster's addresses, and not beside it, is
+	// taken for its restored copy.
+	succeeds := false
+	for _, m := range c.members {
+		if proved.After(m.moved) {
+			m.formerCluster = 0
+		}
+		succeeds = succeeds || m.formerCluster == known && m.clusterID == id
+	}
+	gone := !answers && (succeeds || c.identity.redirected || c.since(c.identity.voted, now) > strangerWait)
+	if ok && (known == 0 || id != known && (gone || c.identity.redirected && id != 0)) {
+		c.choose(id, now, plan)
+	}
+	c.identity.redirected = c.identity.redirected && (!ok || id == 0)
+}
+
+// majority returns the cluster that most voters are of. Its id is 0 if they have refused to tell.
+func (c *Core) majority(now time.Time) (id uint64, ok bool) {
+	configured, size := 0, -1 // the largest that a cluster has told, or 0 if those that answer do not tell
+	for _, m := range c.members {
+		if m.configured {
+			configured++
+		}
+		if m.main().proven {
+			size = max(size, m.clusterSize)
+		}
+	}
+	vouched := !c.identity.chosen && (size == 0 || size >= configured)
+	votes, voters := map[uint64]int{}, 0
+	for _, m := range c.members {
+		main := m.main()
+		if !m.configured || !m.answers(now) || vouched && !main.proven && main.missed >= vouchedRounds {
 			continue
 		}
-		voters++
-		if m.main().proven {
+		if voters++; main.proven {
 			votes[m.clusterID]++
 		}
-		if m.formerCluster == c.identity.id {
-			successors[m.clusterID] = true
-		}
-	}
-	if votes[c.identity.id] > 0 {
-		c.identity.voted = now
 	}
 	for id, n := range votes {
-		switch known := c.identity.id; {
-		case 2*n <= voters:
-		case known == 0:
-			c.identity.chosen, c.identity.id, c.identity.voted = true, id, now
-		case id == known || id == 0:
-		case successors[id] || votes[known] > 0 || now.Sub(c.identity.redirected) < strangerWait || c.since(c.identity.voted, now) > strangerWait:
-			c.identity.id, c.election = id, election{}
-			c.startHistory(fmt.Sprintf("cluster %x was replaced by %x", known, id), plan)
-			c.log(slog.LevelWarn, "etcd cluster replaced", slog.String("cluster", strconv.FormatUint(id, 16)))
+		if 2*n > voters {
+			return id, true
 		}
+	}
+	return 0, false
+}
+
+// choose sends the calls to the cluster with id. With id 0 that is for a sign-in, after which the
+// members will tell which cluster they are of.
+func (c *Core) choose(id uint64, now time.Time, plan *Plan) {
+	last := cmp.Or(c.identity.id, c.identity.former)
+	c.identity.chosen, c.identity.id, c.identity.former, c.identity.voted = true, id, last, now
+	if last != 0 && id != 0 && id != last {
+		c.election = election{}
+		c.startHistory(fmt.Sprintf("cluster %x was replaced by %x", last, id), plan)
+		c.log(slog.LevelWarn, "etcd cluster replaced", slog.String("cluster", strconv.FormatUint(id, 16)))
 	}
 }
 
-// hasVote reports whether m counts in the vote. A configured member that is not a learner does if
-// it answers, if only to say that it has no leader, or if it has not yet been silent for long.
-func (m *Member) hasVote(now time.Time) bool {
+// answers reports whether m, which is not a learner, answers, if only to say that it has no leader, or
+// has not yet been silent for long.
+func (m *Member) answers(now time.Time) bool {
 	switch main := m.main(); {
-	case !m.configured, main.learner, main.failure != nil && !main.leaderless:
+	case main.learner, main.failure != nil && !main.leaderless:
 		return false
 	case main.leaderless && m.clusterID != 0:
 		return !main.probing || now.Sub(main.probeSent) < unhealthyAfter

@@ -29,7 +29,7 @@ type rank int
 
 const (
 	well    rank = iota // its Main connection answers as promptly as the others do
-	slow                // it has missed slowAfterRounds, and has not caught up with a fresh probe
+	slow                // it has missed slowAfterRounds, and has not caught up with a fresh probe; or it refuses calls
 	silent              // it has missed silentAfterRounds, or excusedRounds
 	unknown             // it has not yet shown that it is of the cluster
 	down                // it has failed, has no leader, has lost revisions, or is of another cluster
@@ -45,8 +45,13 @@ type Member struct {
 	clusterID     uint64
 	id            uint64
 	leader, term  uint64
-	formerCluster uint64 // the clusterID that it reported before this one
-	strayDials    int    // Main connections in a row that led to another cluster
+	formerCluster uint64    // the clusterID that it reported before this one
+	moved         time.Time // when it reported another than formerCluster
+	clusterSize   int
+	strayDials    int // Main connections in a row that led to another cluster
+
+	confirmed int // see leaderDoubt
+	refusal   refusal
 
 	rank               rank   // as of the last Step
 	problem            string // likewise; empty if it is healthy
@@ -64,7 +69,7 @@ func (m *Member) AddConn(use Use, now time.Time) *Conn {
 	if old := m.main(); use == Main && old != conn {
 		if conn.failure = old.failure; old.failure != nil {
 			conn.quietSince, conn.missed, conn.lastRound = old.quietSince, old.missed, old.lastRound
-			conn.probeSent, conn.callsThen = old.probeSent, old.callsThen
+			conn.probeSent, conn.callsThen, conn.failingSince = old.probeSent, old.callsThen, old.failingSince
 		}
 		m.conns[0], m.conns[len(m.conns)-1] = conn, old
 		old.use, old.retired = Overflow, true
@@ -109,6 +114,13 @@ func (c *Core) rankMembers(now time.Time) {
 		}
 		c.best = min(c.best, m.rank)
 	}
+	if c.AnyAccepts(now) {
+		for _, m := range c.members {
+			if m.Refuses(now) {
+				m.rank = max(m.rank, slow)
+			}
+		}
+	}
 }
 
 // report sets m's problem, and logs when m gets one or is rid of it.
@@ -126,6 +138,8 @@ func (c *Core) report(m *Member, now time.Time) {
 		m.problem = "no answer"
 	case m.rank == unknown:
 		m.problem = fmt.Sprintf("it is of cluster %x, and most endpoints have not said so", m.clusterID)
+	case m.rank == slow && m.Refuses(now):
+		m.problem = m.refusal.cause.Error()
 	case m.rank == slow:
 		m.problem = "answers slowly"
 	default:

@@ -13,9 +13,13 @@ const (
 	callsPerProbe = 10
 	// slowProbeInterval is for trouble that holds up no call, and for a call that blocks by design.
 	slowProbeInterval = 5 * time.Second
-	// proxyProbeInterval is for watches behind grpc-proxy, which takes no progress requests
-	// and hides an outage from them.
-	proxyProbeInterval = 2 * time.Second
+	// quietProbeInterval is for watches that get no progress, on an old version or behind grpc-proxy,
+	// which also hides an outage from them.
+	quietProbeInterval = 2 * time.Second
+	// After a failure, the next probe waits for a quarter of the time that the member has been failing,
+	// up to longestRedialPause. Each costs a dial and a TLS handshake, unless the member only has no
+	// leader, in which case the pause is at most half of that.
+	longestRedialPause = 2 * time.Second
 	// idleProbeInterval keeps a NAT or a load balancer from dropping a connection that
 	// carries nothing, which the next call would find out the hard way.
 	idleProbeInterval = 40 * time.Second
@@ -35,7 +39,7 @@ func (c *Core) planProbes(now time.Time, plan *Plan) {
 		for _, conn := range m.conns {
 			// The idle time differs between members, so that they are not all probed at once.
 			idle := now.Sub(conn.received) >= idleProbeInterval+time.Duration(i%3)*slowProbeInterval
-			if conn.probing || conn.spent || now.Sub(conn.probeSent) < c.probeInterval(conn, suspicious, idle, now) {
+			if conn.probing || conn.spent || now.Sub(conn.probeSent) < max(c.probeInterval(conn, suspicious, idle, now), conn.backoff()) {
 				continue
 			}
 			if !conn.owesAnswer() {
@@ -44,6 +48,18 @@ func (c *Core) planProbes(now time.Time, plan *Plan) {
 			conn.probing, conn.probeSent, conn.callsThen = true, now, c.calls
 			plan.Probe = append(plan.Probe, conn)
 		}
+	}
+}
+
+// backoff returns the least time between c's last probe and the next.
+func (c *Conn) backoff() time.Duration {
+	switch pause := c.probeSent.Sub(c.failingSince) / 4; {
+	case c.failure == nil:
+		return 0
+	case c.leaderless:
+		return min(pause, longestRedialPause/2)
+	default:
+		return min(pause, longestRedialPause)
 	}
 }
 
@@ -68,7 +84,7 @@ func (c *Core) probeInterval(conn *Conn, suspicious, idle bool, now time.Time) t
 	unwell := conn.use == Main && m.rank != well
 	avoided := unwell || conn.use == Main && m.id == c.election.leader && now.Before(c.avoidLeaderUntil)
 	switch {
-	case conn.probeSent.IsZero():
+	case conn.probeSent.IsZero(), conn.use == Main && conn.failure == nil && !c.isConfirmed(m):
 		return 0
 	case conn.use != Main && conn.use != Spare && conn.open == 0: // nothing depends on it
 	case conn.failure == nil && (suspicious || conn.probeSent.Before(c.doubted)):
@@ -79,8 +95,8 @@ func (c *Core) probeInterval(conn *Conn, suspicious, idle bool, now time.Time) t
 		return min(max(now.Sub(conn.waiting)/4, busyProbeInterval), slowProbeInterval)
 	case conn.use == Main && c.anyBehind():
 		return time.Second // the others' revisions are what it is compared with
-	case conn.proxy && conn.open > 0:
-		return proxyProbeInterval
+	case conn.noProgress && conn.open > 0:
+		return quietProbeInterval
 	case unwell:
 		return slowProbeInterval
 	}

@@ -29,12 +29,19 @@ type Route struct {
 	Settled bool
 	// Cluster and Term are what a reply is expected to show; 0 if unknown.
 	Cluster, Term uint64
+	// LeaderID is that of Term's leader, which may be none of the endpoints; 0 if unknown.
+	LeaderID uint64
+	// ComparesRevisions says that probes must ask for each member's revision, to tell a restore
+	// from a member that has lost writes.
+	ComparesRevisions bool
 }
 
 // Choice is a member that can take calls.
 type Choice struct {
 	Member  *Member
 	Latency time.Duration
+	// Writable is false while the leader is in doubt, until the member has shown that it has one.
+	Writable bool
 }
 
 // Cost estimates what one more call would wait on a member that has open calls
@@ -49,9 +56,10 @@ func muchSlower(latency, than time.Duration) bool { return latency > 2*than+10*t
 
 // route returns where new calls go, given the members' ranks.
 func (c *Core) route(now time.Time) Route {
-	r := Route{Cluster: c.identity.id, Term: c.election.term}
+	r := Route{Cluster: c.identity.id, Term: c.election.term, LeaderID: c.election.leader}
+	r.ComparesRevisions = c.anyBehind() || now.Sub(c.behindSeen) < behindLasts
 	for _, m := range c.members {
-		choice := Choice{m, m.main().latency()}
+		choice := Choice{m, m.main().latency(), c.isConfirmed(m)}
 		switch {
 		case m.rank == c.best && m.rank <= silent:
 			r.Usable = append(r.Usable, choice)

@@ -268,7 +268,7 @@ func TestRestoredClusterIsFollowed(t *testing.T) {
 	}
 }
 
-func TestDiscoveredMembersHaveNoVote(t *testing.T) {
+func TestClusterThatStillAnswersIsLeftOnlyWhenTheUserSays(t *testing.T) {
 	w := newWorld(1)
 	w.add(false)
 	w.add(false)
@@ -277,8 +277,100 @@ func TestDiscoveredMembersHaveNoVote(t *testing.T) {
 	w.nodes[0].cluster = 0xc2
 	w.busy()
 	w.notice()
-	w.run(2 * time.Second)
+	w.run(time.Minute)
+	assert.Equal(t, "m2m3", w.usable())
+
+	w.nodes[1].failure, w.nodes[2].failure = errRefused, errRefused
+	w.notice()
+	w.run(5 * time.Second)
+	assert.Empty(t, w.usable(), "it appeared beside ours, so it is no restored copy")
+	w.nodes[1].failure = nil
+	w.run(5 * time.Second)
+	require.Equal(t, "m2", w.usable())
+
+	w.core.Redirected()
+	w.step()
 	assert.Equal(t, "m1", w.usable())
+	assert.Equal(t, 1, w.histories)
+}
+
+func TestEndpointThatTheClusterHasRoomForDelaysTheVoteLess(t *testing.T) {
+	w := newWorld(2)
+	w.nodes[0].frozen, w.nodes[1].clusterSize = true, 2
+	assert.Less(t, w.until(time.Minute, w.routesTo("m2")), 600*ms)
+}
+
+func TestRedialsBackOff(t *testing.T) {
+	w := newWorld(1)
+	w.nodes[0].failure = errRefused
+	w.until(20*time.Second, func() bool { w.core.Wanted(w.now); return false })
+	assert.LessOrEqual(t, w.probes, 22)
+	w.nodes[0].failure = nil
+	assert.LessOrEqual(t, w.until(time.Minute, func() bool { w.core.Wanted(w.now); return w.usable() != "" }), 2200*ms)
+}
+
+func TestWritesAreHeldFromTheLossOfTheLeaderUntilAMemberHasProvedAnother(t *testing.T) {
+	w := settled(3)
+	w.nodes[2].links[0].traffic.Lost, w.nodes[2].failure = true, errRefused
+	w.step()
+	require.Equal(t, "m1m2", w.writable(), "a follower's loss says nothing of the leader")
+	w.run(time.Second)
+
+	before := w.now.Add(-ms)
+	w.nodes[0].links[0].traffic.Lost, w.nodes[0].failure, w.electing = true, errRefused, true
+	w.step()
+	w.core.Confirm(w.nodes[1].Member, before) // a write that was committed just in time
+	w.run(1500 * ms)
+	assert.Equal(t, "m2", w.usable())
+	assert.Empty(t, w.writable())
+	w.electing, w.leader, w.term = false, 2, 3
+	assert.LessOrEqual(t, w.until(time.Minute, func() bool { return w.writable() == "m2" }), 5*ms)
+}
+
+func TestOverdueWriteHasEachMemberProbedAtOnce(t *testing.T) {
+	w := settled(3)
+	w.nodes[1].frozen = true
+	w.core.WriteOverdue()
+	w.step()
+	require.Empty(t, w.writable())
+	w.run(5 * ms)
+	assert.Equal(t, "m1m3", w.writable())
+}
+
+func TestWriteTimerLearnsWhatIsUsual(t *testing.T) {
+	for _, usual := range []time.Duration{ms, 300 * ms} {
+		var timer WriteTimer
+		now := time.Unix(1e9, 0)
+		timer.Answered(usual)
+		timer.Answered(time.Minute)
+		for range 60 {
+			timer.Answered(usual)
+		}
+		assert.False(t, timer.Expired(0, now.Add(time.Hour)), "no write is open")
+		timer.Sent(now)
+		timer.Sent(now.Add(10 * ms))
+		assert.False(t, timer.Expired(0, now.Add(usual+15*ms)))
+		assert.True(t, timer.Expired(0, now.Add(usual+25*ms)))
+		assert.False(t, timer.Expired(0, now.Add(time.Hour)), "it has said so")
+	}
+}
+
+func TestMemberThatRefusesIsSetAsideUnlessAllDo(t *testing.T) {
+	w := settled(2)
+	refuse := func(i int) {
+		w.nodes[i].Refused(errRefused, w.now)
+		w.step()
+	}
+	refuse(0)
+	require.Equal(t, "m1m2", w.usable(), "once may be chance")
+	for _, pause := range []time.Duration{time.Second, 2 * time.Second, 4 * time.Second} {
+		refuse(0)
+		assert.InDelta(t, pause.Seconds(), w.until(time.Minute, w.routesTo("m1m2")).Seconds(), 0.1)
+	}
+	refuse(0)
+	refuse(1)
+	refuse(1)
+	assert.Equal(t, "m1m2", w.usable())
 }
 
 func TestSignInStartsANewVote(t *testing.T) {

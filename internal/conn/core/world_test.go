@@ -33,6 +33,7 @@ type node struct {
 	leaderless, behind bool
 	links              []*link // the first was Main at the start
 	lookups            int
+	clusterSize        int
 }
 
 // link is what happens on one connection.
@@ -70,7 +71,7 @@ func settled(n int) *world {
 
 func (w *world) add(configured bool) {
 	id := uint64(len(w.nodes) + 1)
-	n := &node{Member: w.core.AddMember(fmt.Sprint("m", id), configured), cluster: 0xc1, id: id, latency: ms}
+	n := &node{Member: w.core.AddMember(fmt.Sprint("m", id), configured), cluster: 0xc1, id: id, latency: ms, clusterSize: 1}
 	w.nodes = append(w.nodes, n)
 	w.dial(n, Main)
 }
@@ -134,7 +135,7 @@ func (w *world) answerProbe(n *node, l *link) {
 	l.probeOpen = false
 	w.core.ProbeEnded(l.Conn, Probe{
 		Failure: Failure{Cause: n.failure, Leaderless: n.leaderless}, Behind: n.behind, Latency: max(n.latency, w.now.Sub(l.probedAt)-5*ms),
-		ClusterID: cmp.Or(l.leadsTo, n.cluster), MemberID: n.id, Leader: w.leader, Term: w.term,
+		ClusterID: cmp.Or(l.leadsTo, n.cluster), MemberID: n.id, Leader: w.leader, Term: w.term, Members: n.clusterSize,
 	}, w.now)
 	w.step()
 }
@@ -196,3 +197,13 @@ func (w *world) routesTo(names string) func() bool {
 }
 
 func (f *flight) ended() bool { return f.abandoned != "" }
+
+// writable names the members that get writes.
+func (w *world) writable() (names string) {
+	for _, choice := range w.route.Usable {
+		if choice.Writable {
+			names += choice.Member.name
+		}
+	}
+	return names
+}

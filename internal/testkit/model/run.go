@@ -24,6 +24,10 @@ const (
 	Delivered Step = "the late request arrives"
 
 	Refused Step = "refused"
+	// Held is package conn keeping the write back while the leader is in doubt. With HeldToTheEnd,
+	// the caller's context ends meanwhile.
+	Held         Step = "held back"
+	HeldToTheEnd Step = "held back until the context ends"
 	// Unanswered is three faults that the client cannot tell apart. Its request is
 	// Delivered at once and the reply is lost, or is Delivered late, or never is.
 	Unanswered   Step = "unanswered"
@@ -36,7 +40,7 @@ const (
 )
 
 var (
-	faults  = []Step{Refused, Unanswered, RivalWrites, RivalDeletes, LeaseExpires, NoSpace, NoSpaceAfter, Cancelled}
+	faults  = []Step{Refused, Held, HeldToTheEnd, Unanswered, RivalWrites, RivalDeletes, LeaseExpires, NoSpace, NoSpaceAfter, Cancelled}
 	errLost = status.Error(codes.Unavailable, "the connection broke")
 )
 
@@ -123,6 +127,14 @@ func (r *Run) Serve(ctx context.Context, request proto.Message) (proto.Message, 
 			return r.applyOwn(request)
 		case Refused:
 			return nil, rpctypes.ErrGRPCNoLeader
+		case Held, HeldToTheEnd:
+			held, released := fault.Unavailable("the write was held back").Unsent(), make(chan struct{})
+			if held.Ready = released; step == Held {
+				close(released)
+			} else {
+				r.cancel()
+			}
+			return nil, held
 		case Unanswered:
 			r.late = append(r.late, proto.Clone(request))
 			return nil, errLost
@@ -173,6 +185,8 @@ func (r *Run) changesNothing(step Step) bool {
 	switch rival := r.Get(r.rival); step {
 	case RivalWrites:
 		return len(r.Steps) > 0 && r.Steps[len(r.Steps)-1] == RivalWrites
+	case Held: // the client goes on as after a refusal, so once is enough
+		return r.Met(Held, Refused)
 	case RivalDeletes:
 		return rival == nil
 	case LeaseExpires:
