@@ -63,6 +63,9 @@ func startSide(t *testing.T, how setting, connect func(clientv3.Config) *clientv
 		opts = append(opts, etcdtest.WithAuth())
 	}
 	c := etcdtest.New(t, opts...)
+	if how.shared {
+		rig.NeedsNesting(t, c)
+	}
 	s, cfg := &side{root: rig.EtcdClient(t, c.Config())}, c.Config()
 	if how.restricted {
 		prefixes := []string{ownKeys, ownReceipts}

@@ -152,6 +152,9 @@ func startProcess(program string, m *Member) (server, error) {
 		return nil, err
 	}
 	defer func() { _ = log.Close() }()
+	for _, socket := range []string{m.clientSocket(), m.peerSocket()} {
+		_ = os.Remove(filepath.Join(m.cluster.dir, socket)) // a kill leaves it behind, and etcd 3.4 does not remove it
+	}
 	p.cmd = exec.Command(program, append(m.flags(), "--log-level=error",
 		"--listen-client-urls="+m.socketScheme()+"://"+m.clientSocket(), "--listen-peer-urls=unix://"+m.peerSocket(),
 		"--advertise-client-urls="+m.link.Endpoint(), "--initial-advertise-peer-urls="+m.peers.Endpoint())...)

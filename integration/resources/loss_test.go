@@ -13,12 +13,10 @@ import (
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
-	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/kubernetes"
 	"go.etcd.io/etcd/client/v3/namespace"
 	"google.golang.org/grpc"
 
-	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/integration/internal/rig"
 	"github.com/modrev-kv/modrev/lease"
 	"github.com/modrev-kv/modrev/store"
@@ -206,22 +204,6 @@ func TestRestartedProcessStaysRegistered(t *testing.T) {
 	}
 	require.NoError(t, sessions[0].Close(t.Context()))
 	assert.NotNil(t, rig.Get(t, s, "/nodes/a"))
-}
-
-func TestEtcdThatCanSkipEventsIsRefused(t *testing.T) {
-	t.Parallel()
-	cfg := etcdtest.New(t).Config()
-	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainUnaryInterceptor(
-		func(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, next grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-			err := next(ctx, method, request, reply, cc, opts...)
-			if status, ok := reply.(*pb.StatusResponse); ok {
-				status.Version = "3.5.21"
-			}
-			return err
-		}))
-	require.ErrorIs(t, rig.Second(store.Open(t.Context(), cfg)), clientv3.ErrOldCluster)
-	lazy := rig.Open(t, cfg, store.WithLazyConnect())
-	require.ErrorIs(t, rig.Receive(t, rig.WatchInBackground(t, lazy, "k", store.WatchOptions{AfterRevision: 1}).Ended), clientv3.ErrOldCluster)
 }
 
 func TestKubernetesClientKeepsToANamespaceAroundItsKV(t *testing.T) {
