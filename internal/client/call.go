@@ -30,7 +30,7 @@ type options struct {
 }
 
 func (b *bridge) readOptions(opts []grpc.CallOption) options {
-	o := options{call: failFast}
+	o := options{call: failFast, own: b.credentialed}
 	sendLimit, receiveLimit := conn.MessageLimits(b.Config)
 	send, receive := sendLimit, receiveLimit
 	for _, opt := range opts {
@@ -54,6 +54,19 @@ func (b *bridge) readOptions(opts []grpc.CallOption) options {
 }
 
 var grpcPackage = reflect.TypeFor[grpc.EmptyCallOption]().PkgPath()
+
+// hasCallCredentials reports whether cc was given grpc.WithPerRPCCredentials. Those are asked below
+// the interceptors and may look at the caller's context, so no call may travel with another. gRPC has
+// no function that tells.
+func hasCallCredentials(cc *grpc.ClientConn) bool {
+	field := reflect.ValueOf(cc).Elem()
+	for _, name := range []string{"dopts", "copts", "PerRPCCredentials"} {
+		if field = field.FieldByName(name); !field.IsValid() {
+			return true // a new gRPC keeps them elsewhere, and this is the safe answer
+		}
+	}
+	return !field.IsZero()
+}
 
 // whileOpen returns a context that also ends when the client is closed.
 func (b *bridge) whileOpen(ctx context.Context) (context.Context, context.CancelFunc) {

@@ -59,7 +59,8 @@ type bridge struct {
 	open    context.Context  // ends when the client or the Store is closed
 	stop    context.CancelFunc
 
-	handovers watch.Handovers
+	credentialed bool // see hasCallCredentials
+	handovers    watch.Handovers
 }
 
 // New returns a client on backend.
@@ -84,7 +85,7 @@ func New(backend Backend) (*clientv3.Client, error) {
 		return nil, err
 	}
 	shell.Username, shell.Password, shell.Token = b.Config.Username, b.Config.Password, b.Config.Token
-	b.shell = shell
+	b.shell, b.credentialed = shell, hasCallCredentials(shell.ActiveConnection())
 	b.open, b.stop = context.WithCancel(b.Open)
 	context.AfterFunc(b.open, b.Cluster.FollowLogin(shell))
 	b.startBalancer()

@@ -13,6 +13,7 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/read"
 	"github.com/modrev-kv/modrev/internal/rpc"
+	"github.com/modrev-kv/modrev/internal/write"
 )
 
 // invoke is the shell's innermost unary interceptor.
@@ -31,10 +32,11 @@ func (b *bridge) invoke(ctx context.Context, method string, request, reply any, 
 		return asGRPC(ctx, conn.Retrying{ClientConnInterface: directConn{cc, b.Cluster, next}}.Invoke(bound, method, request, reply, opts...))
 	}
 	name := operation(request)
-	call, err := b.Metrics.Begin(name), errNoFastPath
-	if !o.own {
-		err = b.fastPath(bound, request, reply)
+	call, writing := b.Metrics.Begin(name), b.Sharing
+	if o.own {
+		writing = write.Options{CallOptions: opts}
 	}
+	err := b.fastPath(bound, request, reply, o.own, writing)
 	if errors.Is(err, errNoFastPath) {
 		err = conn.Retrying{ClientConnInterface: b.Cluster}.Invoke(bound, method, request, reply, append(slices.Clip(opts), conn.Patient{})...)
 	}
@@ -48,25 +50,28 @@ func (b *bridge) invoke(ctx context.Context, method string, request, reply any, 
 var errNoFastPath = errors.New("the request has no fast path")
 
 // fastPath hands a request to a part of the Store, if that is known to give etcd's own answer.
-func (b *bridge) fastPath(ctx context.Context, request, reply any) error {
+// A call that needs a request of its own can still have a receipt.
+func (b *bridge) fastPath(ctx context.Context, request, reply any, own bool, writing write.Options) error {
+	// Only then does a Put or a Delete gain anything from being made a transaction.
+	wraps := writing.Share || b.Committer.KeepsReceipts()
 	switch to := reply.(type) {
 	case *pb.RangeResponse:
-		if r, ok := request.(*pb.RangeRequest); ok && len(r.GetKey()) > 0 && inKeyOrder(r) && !r.Serializable && !r.CountOnly {
+		if r, ok := request.(*pb.RangeRequest); ok && !own && len(r.GetKey()) > 0 && inKeyOrder(r) && !r.Serializable && !r.CountOnly {
 			return b.read(ctx, r, to)
 		}
 	case *pb.TxnResponse:
 		if r, ok := request.(*pb.TxnRequest); ok && r != nil && !rpc.ReadOnly(r) {
-			from, err := b.commit(ctx, r)
+			from, err := b.commit(ctx, writing, r)
 			to.Header, to.Succeeded, to.Responses = copyHeader(from.GetHeader()), from.GetSucceeded(), from.GetResponses()
 			return err
 		}
 	case *pb.PutResponse:
-		if r, ok := request.(*pb.PutRequest); ok && b.wrapsWrites() {
-			return b.put(ctx, r, to)
+		if r, ok := request.(*pb.PutRequest); ok && wraps {
+			return b.put(ctx, writing, r, to)
 		}
 	case *pb.DeleteRangeResponse:
-		if r, ok := request.(*pb.DeleteRangeRequest); ok && b.wrapsWrites() && len(r.GetKey()) > 0 {
-			from, err := b.commit(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{{Request: &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: r}}}})
+		if r, ok := request.(*pb.DeleteRangeRequest); ok && wraps && len(r.GetKey()) > 0 {
+			from, err := b.commit(ctx, writing, &pb.TxnRequest{Success: []*pb.RequestOp{{Request: &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: r}}}})
 			if err == nil {
 				deleted := from.Responses[0].GetResponseDeleteRange()
 				to.Header, to.Deleted, to.PrevKvs = copyHeader(from.Header), deleted.GetDeleted(), deleted.GetPrevKvs()
@@ -76,9 +81,6 @@ func (b *bridge) fastPath(ctx context.Context, request, reply any) error {
 	}
 	return errNoFastPath
 }
-
-// wrapsWrites reports whether a Put or a Delete gains anything from being made a transaction.
-func (b *bridge) wrapsWrites() bool { return b.Sharing.Share || b.Committer.KeepsReceipts() }
 
 // inKeyOrder reports whether r asks for its keys as etcd keeps them, and for all of them.
 func inKeyOrder(r *pb.RangeRequest) bool {
@@ -108,7 +110,7 @@ func (b *bridge) read(ctx context.Context, r *pb.RangeRequest, to *pb.RangeRespo
 	}
 }
 
-func (b *bridge) put(ctx context.Context, r *pb.PutRequest, to *pb.PutResponse) error {
+func (b *bridge) put(ctx context.Context, writing write.Options, r *pb.PutRequest, to *pb.PutResponse) error {
 	if err := b.Cluster.AwaitVersion(ctx); err != nil {
 		return err
 	}
@@ -116,20 +118,19 @@ func (b *bridge) put(ctx context.Context, r *pb.PutRequest, to *pb.PutResponse) 
 	if len(r.GetKey()) == 0 || (r.PrevKv || r.Lease != 0) && !b.Cluster.Nests() {
 		return errNoFastPath
 	}
-	from, err := b.commit(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{rpc.PutOp(r)}})
+	from, err := b.commit(ctx, writing, &pb.TxnRequest{Success: []*pb.RequestOp{rpc.PutOp(r)}})
 	if err == nil {
 		to.Header, to.PrevKv = copyHeader(from.Header), from.Responses[0].GetResponsePut().GetPrevKv()
 	}
 	return err
 }
 
-func (b *bridge) commit(ctx context.Context, t *pb.TxnRequest) (*pb.TxnResponse, error) {
+func (b *bridge) commit(ctx context.Context, writing write.Options, t *pb.TxnRequest) (*pb.TxnResponse, error) {
 	if err := b.Cluster.AwaitVersion(ctx); err != nil {
 		return nil, err
 	}
-	opts := b.Sharing
-	opts.Share = opts.Share && !joinsQueue(t)
-	return b.Committer.Forward(ctx, t, opts)
+	writing.Share = writing.Share && !joinsQueue(t)
+	return b.Committer.Forward(ctx, t, writing)
 }
 
 // joinsQueue reports whether t looks like the way in which etcd's elections and locks take

@@ -184,6 +184,7 @@ func (c *Cluster) place(ctx context.Context, call *call, m *member, patience tim
 	for {
 		pending, failure := m.track(call, patience)
 		if pending != nil {
+			c.noteWaiting(ctx)
 			select {
 			case <-pending.judged.Done():
 			case <-time.After(time.Until(pending.added.Add(patience))):

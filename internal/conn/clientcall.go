@@ -79,7 +79,9 @@ var belowInterceptors = sync.OnceValues(func() (invoke grpc.UnaryInvoker, newStr
 
 // invoke sends the request of a unary call.
 func (call *call) invoke(method string, request, reply any, opts []grpc.CallOption) error {
-	if call.client == nil {
+	if call.client == nil && call.traffic.signIn {
+		return unasked{call.conn}.Invoke(call.ctx, method, request, reply, append(slices.Clip(opts), grpc.Peer(&call.peer))...)
+	} else if call.client == nil {
 		return call.conn.Invoke(call.ctx, method, request, reply, append(slices.Clip(opts), grpc.Peer(&call.peer))...)
 	}
 	invoke, _ := belowInterceptors()

@@ -33,6 +33,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/metadata"
 
 	"github.com/modrev-kv/modrev/internal/conn/core"
 	"github.com/modrev-kv/modrev/internal/fault"
@@ -52,10 +53,11 @@ type Cluster struct {
 	session session
 	history History
 	route   atomic.Pointer[route]
-	turn    atomic.Uint64 // breaks ties between equal members
-	wanted  atomic.Bool   // a call has found no member since the last review
-	term    atomic.Uint64 // the last new raft term in a reply, so that it is reported once
-	wake    chan struct{} // asks for a review
+	turn    atomic.Uint64               // breaks ties between equal members
+	wanted  atomic.Bool                 // a call has found no member since the last review
+	waiting atomic.Pointer[metadata.MD] // see noteWaiting
+	term    atomic.Uint64               // the last new raft term in a reply, so that it is reported once
+	wake    chan struct{}               // asks for a review
 
 	ctx     context.Context
 	stop    context.CancelFunc

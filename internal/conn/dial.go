@@ -69,7 +69,9 @@ func dial(c *conn) (*grpc.ClientConn, error) {
 		// stream, which is true of most of ours, and the probe of an idle connection does the same job.
 		opts = append(opts, grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: cfg.DialKeepAliveTime, Timeout: cfg.DialKeepAliveTimeout}))
 	}
-	opts = append(opts, cfg.DialOptions...)
+	if len(cfg.DialOptions) > 0 {
+		opts = append(append(opts, cfg.DialOptions...), grpc.WithChainUnaryInterceptor(depart))
+	}
 	// These come last, so that no option of the user's can make gRPC resend a write or wait.
 	conn, err := grpc.NewClient(m.target, append(opts, grpc.WithDisableRetry(), grpc.WithDefaultCallOptions(neverWait))...)
 	if err != nil {

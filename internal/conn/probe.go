@@ -23,8 +23,9 @@ import (
 // the leader. So it is asked only where one of those is needed, and only of a member that has just
 // proved its quorum and is in its own member list.
 
-// tokenPatience is how long a probe with a token may take before the token is suspected.
-const tokenPatience = time.Second
+// How long a probe may take before it is suspected that the member has lost its leader, or that the
+// token is to blame.
+const leaderPatience, tokenPatience = 500 * time.Millisecond, time.Second
 
 var (
 	errRemoved    = errors.New("it has been removed from the cluster")
@@ -85,7 +86,7 @@ func (c *Cluster) newProber(conn *conn) *prober {
 	return &prober{cluster: c, conn: conn, peer: *conn.peer.Load(), token: c.session.token.Load()}
 }
 
-// attempt runs the probe, and reports whether it had no answer in time.
+// attempt runs the probe, and reports whether it has to be made again.
 func (p *prober) attempt(speaksForMember bool) (_ core.Probe, again bool) {
 	limited, stop := context.WithTimeout(p.cluster.ctx, Patience)
 	defer stop()
@@ -94,11 +95,28 @@ func (p *prober) attempt(speaksForMember bool) (_ core.Probe, again bool) {
 	if p.hasToken() {
 		defer time.AfterFunc(tokenPatience, func() { p.testToken(ctx, cancel) }).Stop()
 	}
+	if speaksForMember {
+		defer time.AfterFunc(leaderPatience, func() { p.testLeader(ctx, cancel) }).Stop()
+	}
 	result := p.run(withToken(ctx, p.token, false), speaksForMember)
 	if errors.Is(context.Cause(ctx), errTokenHangs) {
 		return core.Probe{Failure: core.Failure{Cause: errTokenHangs}}, false
 	}
-	return result, result.Cause != nil && errors.Is(fault.ContextErr(ctx), context.DeadlineExceeded)
+	return result, result.Cause != nil && errors.Is(fault.ContextErr(ctx), context.DeadlineExceeded) || errors.Is(context.Cause(ctx), rpctypes.ErrNoLeader)
+}
+
+// testLeader ends a probe whose member has lost its leader since the probe arrived. etcd would keep
+// that probe for its whole timeout, but refuses a new one at once.
+func (p *prober) testLeader(ctx context.Context, cancel context.CancelCauseFunc) {
+	for local := (prober{conn: p.conn}); ctx.Err() == nil; {
+		if _, err := local.listMembers(withToken(ctx, nil, true), false); failureOf(err).Leaderless {
+			cancel(rpctypes.ErrNoLeader)
+		}
+		select {
+		case <-time.After(leaderPatience):
+		case <-ctx.Done():
+		}
+	}
 }
 
 func (p *prober) hasToken() bool { return p.token != nil && *p.token != "" }
@@ -155,7 +173,7 @@ func (p *prober) run(ctx context.Context, speaksForMember bool) core.Probe {
 
 // askStatus returns nil if the member does not tell. proof is the header of its proof, or nil.
 func (p *prober) askStatus(ctx context.Context, proof *pb.ResponseHeader) *pb.StatusResponse {
-	status, err := pb.NewMaintenanceClient(p.conn).Status(ctx, &pb.StatusRequest{})
+	status, err := pb.NewMaintenanceClient(unasked{p.conn}).Status(ctx, &pb.StatusRequest{})
 	if err != nil {
 		p.peer.Reticent = isDenial(err)
 		return nil
@@ -185,8 +203,10 @@ func (p *prober) proveQuorum(ctx context.Context) (*pb.ResponseHeader, error) {
 		if indirect {
 			header, err = p.read(ctx)
 			p.peer.Proxy = p.peer.Proxy || err == nil || fault.FromEtcd(err)
-		} else if err == nil && p.needsRead() {
-			_, err = p.read(ctx)
+		} else if err == nil {
+			if p.peer.Proxy = false; p.needsRead() {
+				_, err = p.read(ctx)
+			}
 		}
 		if rpctypes.ErrorDesc(err) != rpctypes.ErrLeaderChanged.Error() {
 			return header, p.forgive(err)
@@ -200,7 +220,7 @@ func (p *prober) proveQuorum(ctx context.Context) (*pb.ResponseHeader, error) {
 
 // listMembers returns the header of the member list, and errRemoved if the member is not in it.
 func (p *prober) listMembers(ctx context.Context, linearizable bool) (*pb.ResponseHeader, error) {
-	list, err := pb.NewClusterClient(p.conn).MemberList(ctx, &pb.MemberListRequest{Linearizable: linearizable})
+	list, err := pb.NewClusterClient(unasked{p.conn}).MemberList(ctx, &pb.MemberListRequest{Linearizable: linearizable})
 	id := list.GetHeader().GetMemberId()
 	if p.members = len(list.GetMembers()); id != 0 && p.members > 0 && !slices.ContainsFunc(list.Members, func(m *pb.Member) bool { return m.ID == id }) {
 		err = errRemoved
@@ -209,7 +229,7 @@ func (p *prober) listMembers(ctx context.Context, linearizable bool) (*pb.Respon
 }
 
 func (p *prober) read(ctx context.Context) (*pb.ResponseHeader, error) {
-	reply, err := pb.NewKVClient(p.conn).Range(clientv3.WithRequireLeader(ctx), &pb.RangeRequest{Key: []byte{0}, CountOnly: true})
+	reply, err := pb.NewKVClient(unasked{p.conn}).Range(clientv3.WithRequireLeader(ctx), &pb.RangeRequest{Key: []byte{0}, CountOnly: true})
 	p.revision = cmp.Or(reply.GetHeader().GetRevision(), p.revision)
 	return reply.GetHeader(), err
 }

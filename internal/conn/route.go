@@ -122,6 +122,7 @@ func (c *Cluster) pick(ctx context.Context, r *route, t traffic) (*member, *faul
 	switch {
 	case t.kind == core.Write && r.held != nil:
 		c.wanted.Store(true)
+		c.noteWaiting(ctx)
 		return nil, r.held
 	case t.kind == core.Write && len(r.writable) > 0 && !r.isWritable(r.leader):
 		return c.cheapest(r.writable, t), nil
@@ -134,6 +135,7 @@ func (c *Cluster) pick(ctx context.Context, r *route, t traffic) (*member, *faul
 		return c.cheapest(r.leaderless, t), nil
 	default:
 		c.wanted.Store(true)
+		c.noteWaiting(ctx)
 		if client := clientCallOf(ctx); client != nil && client.FailFast && r.state == connectivity.TransientFailure {
 			return nil, r.failure.Final()
 		}

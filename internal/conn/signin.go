@@ -43,6 +43,7 @@ func (c *Cluster) signIn(ctx context.Context) (*string, error) {
 		if attempt == nil {
 			continue
 		}
+		c.noteWaiting(ctx)
 		var err error
 		select {
 		case <-attempt.done:

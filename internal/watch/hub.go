@@ -52,7 +52,7 @@ type Hub struct {
 	topics      map[topicKey]*topic
 
 	queuedBytes  atomic.Int64  // of all queues; what several share counts once
-	backlogBytes int64         // of the last message on a stream that can be paused
+	backlogBytes int64         // of the largest message of a backlog, since the queues were last short
 	room         chan struct{} // closed to wake the paused streams; nil if none waits
 	wantsBudget  bool          // one of them waits for queuedBytes to fall
 }
@@ -61,7 +61,7 @@ type Hub struct {
 // conn.Streams. history tells it when the cluster was restored or replaced.
 func NewHub(cc grpc.ClientConnInterface, history *conn.History, metrics *telemetry.Metrics) *Hub {
 	h := &Hub{history: history, metrics: metrics, subscribers: map[*subscriber]struct{}{}, topics: map[topicKey]*topic{}}
-	h.init(cc, nil, h.waitForRoom)
+	h.init(cc, nil, h.waitForRoom, &pools{all: map[*pool]struct{}{}})
 	return h
 }
 

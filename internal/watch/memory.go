@@ -40,9 +40,12 @@ func (c class) fullBytes() int64 {
 
 // waitForRoom returns when st may be read.
 func (h *Hub) waitForRoom(st *stream) {
-	for st.key.class >= behind && st.ctx.Err() == nil {
+	if st.key.class < behind {
+		return
+	}
+	for began := time.Now(); st.ctx.Err() == nil; {
 		h.mu.Lock()
-		if st.paused = h.mustPause(st); st.paused && h.room == nil {
+		if st.paused = h.mustPause(st, time.Since(began)); st.paused && h.room == nil {
 			h.room = make(chan struct{})
 		}
 		paused, room := st.paused, h.room
@@ -60,19 +63,14 @@ func (h *Hub) waitForRoom(st *stream) {
 
 // The caller of each of the following holds the Hub's lock.
 
-// mustPause reports whether all of st's subscribers are full, or all queues together are.
-func (h *Hub) mustPause(st *stream) bool {
-	if h.queuedBytes.Load() > backlogBudget {
-		if h.evict(backlogBudget, stalledAfter); h.queuedBytes.Load() > backlogBudget {
-			h.wantsBudget = true
-			return true
-		}
-	}
+// mustPause reports whether all of st's subscribers are full, or all queues together are. st has
+// been paused for waited.
+func (h *Hub) mustPause(st *stream, waited time.Duration) bool {
 	var full []*subscriber
 	for f := range st.feeds {
 		for s := range f.owner.(*sharedFeed).subscribers {
 			if s.bytes <= st.key.class.fullBytes() {
-				return false
+				return h.lacksRoom(s.bytes == 0 && waited >= stalledAfter)
 			}
 			full = append(full, s)
 		}
@@ -84,6 +82,19 @@ func (h *Hub) mustPause(st *stream) bool {
 		}
 	}
 	return true
+}
+
+// lacksRoom reports whether all queues together are too long for another message of a backlog. A
+// starved subscriber may use the reserve above backlogBudget, since slow consumers can fill the
+// budget for as long as they like.
+func (h *Hub) lacksRoom(starved bool) bool {
+	if h.queuedBytes.Load() > backlogBudget {
+		h.evict(backlogBudget, stalledAfter)
+	}
+	queued := h.queuedBytes.Load()
+	lacks := queued > backlogBudget && (!starved || queued > maxQueuedBytes)
+	h.wantsBudget = h.wantsBudget || lacks
+	return lacks
 }
 
 // noteTaken wakes the paused streams if one may go on, now that s has taken bytes from its queue.
@@ -98,14 +109,15 @@ func (h *Hub) noteTaken(s *subscriber, bytes int64) {
 	}
 }
 
-// enforceBudget follows a message with changes for a feed of class. The last message of a backlog
+// enforceBudget follows a message with changes for a feed of class. The largest message of a backlog
 // does not count, since it was read while there was room.
 func (h *Hub) enforceBudget(class class, changes []*change) {
 	if class >= behind {
-		h.backlogBytes = 0
+		var bytes int64
 		for _, c := range changes {
-			h.backlogBytes += c.bytes
+			bytes += c.bytes
 		}
+		h.backlogBytes = max(h.backlogBytes, bytes)
 	}
 	if queued := h.queuedBytes.Load(); queued <= backlogBudget {
 		h.backlogBytes = 0

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -82,32 +83,69 @@ func (st *stream) giveUpUnconfirmed(f *feed, r Range) {
 	_, err := st.pool.Revision(st.ctx, r)
 	p := st.pool
 	p.mu.Lock()
-	defer p.mu.Unlock()
+	unexplained := st.giveUp(f, err)
+	p.mu.Unlock()
+	// The proxy has all watches on one stream to etcd, which keeps the token of the first. Once that has
+	// expired, no new watch can be made until the old ones have gone. Or else the link is only slow.
+	if unexplained && !p.peers.restartOutdated() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.confirmTimeout = min(2*p.confirmTimeout, conn.Patience)
+	}
+}
+
+// giveUp acts on the result of that read, and reports whether f's silence is still unexplained.
+func (st *stream) giveUp(f *feed, read error) bool {
 	if len(st.unconfirmed) == 0 || st.unconfirmed[0] != f && st.unconfirmed[0] != nil || st.ctx.Err() != nil {
-		return
+		return false
 	}
 	st.seal()
 	for _, next := range slices.Clone(st.unsent) {
 		next.askAgain()
 	}
 	if f.stream != st { // it has been dropped
-		return
-	} else if errors.Is(err, fault.ErrPermission) {
-		st.onRefused(f, refusal(&pb.ResponseHeader{}, fault.Original(err).Error()))
-		return
+		return false
+	} else if errors.Is(read, fault.ErrPermission) {
+		st.onRefused(f, refusal(&pb.ResponseHeader{}, fault.Original(read).Error()))
+		return false
 	}
-	// The proxy has all watches on one stream to etcd, which keeps the token of the first. Once that has
-	// expired, no new watch can be made until the old ones have gone. Or else the link is only slow.
-	timeout := min(2*p.confirmTimeout, conn.Patience)
-	for other := range p.streams {
-		if other.wire != nil && other.wire.Peer().Proxy && other.wire.TokenOutdated() {
-			timeout = firstConfirmTimeout
-			other.fail(fault.Unavailable("the proxy needs a new token"))
+	f.fail(fault.Unavailable("the proxy did not confirm the watch"))
+	return true
+}
+
+// pools holds the pool of a Hub and those of its Relays. Its lock is taken before any of theirs.
+type pools struct {
+	mu  sync.Mutex
+	all map[*pool]struct{}
+}
+
+func (ps *pools) add(p *pool) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	ps.all[p] = struct{}{}
+}
+
+func (ps *pools) remove(p *pool) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	delete(ps.all, p)
+}
+
+// restartOutdated fails each stream to a proxy that has an outdated token, and reports whether there was one.
+func (ps *pools) restartOutdated() (found bool) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	for p := range ps.all {
+		p.mu.Lock()
+		for st := range p.streams {
+			if st.wire != nil && st.wire.Peer().Proxy && st.wire.TokenOutdated() {
+				found = true
+				st.fail(fault.Unavailable("the proxy needs a new token"))
+			}
 		}
+		p.mu.Unlock()
 	}
-	if p.confirmTimeout = timeout; f.stream != nil {
-		f.fail(fault.Unavailable("the proxy did not confirm the watch"))
-	}
+	return found
 }
 
 // privateEnd returns a range end for r with a random suffix, so that no other watch has the same.

@@ -1,6 +1,7 @@
 package watch
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
@@ -46,7 +47,7 @@ type Relay struct {
 // Relay starts a Relay that lasts as long as ctx, whose streams have opts.
 func (h *Hub) Relay(ctx context.Context, handovers *Handovers, opts []grpc.CallOption) *Relay {
 	r := &Relay{hub: h, handovers: handovers, watches: map[int64]*relayedWatch{}, ready: make(chan struct{}, 1), room: make(chan struct{}, 1)}
-	r.init(h.cc, opts, r.waitForRoom)
+	r.init(h.cc, opts, r.waitForRoom, h.peers)
 	r.ctx, r.stop = context.WithCancel(ctx)
 	r.key = streamKey{epoch: h.history.Epoch(), scope: conn.ScopeOf(ctx), kind: relayed}
 	unhook := r.key.epoch.AfterEnd(func() {
@@ -56,6 +57,7 @@ func (h *Hub) Relay(ctx context.Context, handovers *Handovers, opts []grpc.CallO
 	})
 	context.AfterFunc(r.ctx, func() {
 		unhook()
+		r.peers.remove(&r.pool)
 		signal(r.ready)
 	})
 	return r
@@ -72,11 +74,9 @@ func (r *Relay) Recv() (*pb.WatchResponse, error) {
 			signal(r.room)
 			return next, nil
 		}
-		err := r.err
+		err := cmp.Or(r.err, r.ctx.Err())
 		r.mu.Unlock()
 		if err != nil {
-			return nil, err
-		} else if err := r.ctx.Err(); err != nil {
 			return nil, err
 		}
 	}
@@ -143,7 +143,7 @@ func (r *Relay) create(request *pb.WatchCreateRequest) {
 	} else if err := r.handovers.take(w); err != nil {
 		r.end(err)
 	} else {
-		w.start()
+		w.start(starting)
 	}
 }
 

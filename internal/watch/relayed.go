@@ -29,12 +29,9 @@ type relayedWatch struct {
 	over      bool                // it has been compacted or cancelled, and is not resumed
 }
 
-func (w *relayedWatch) start() {
+func (w *relayedWatch) start(class class) {
 	key, request := w.relay.key, proto.CloneOf(w.request)
-	request.WatchId, request.StartRevision = clientv3.AutoWatchID, w.next
-	if w.next > key.epoch.Newest()+nearRevisions {
-		key.class = ahead
-	}
+	key.class, request.WatchId, request.StartRevision = class, clientv3.AutoWatchID, w.next
 	w.feed, w.fragments = &feed{request: request, owner: w}, nil
 	w.relay.add(w.relay.ctx, key, w.feed)
 }
@@ -79,6 +76,11 @@ func (w *relayedWatch) onResponse(reply *pb.WatchResponse) {
 
 func (w *relayedWatch) onCreated(reply *pb.WatchResponse) {
 	r, resumed, revision := w.relay, w.header != nil, reply.Header.GetRevision()
+	// Only the confirmation shows for sure that a watch starts in the future. It then has nothing to lose by moving.
+	if !reply.Canceled && w.feed.stream.key.class != ahead && w.next > max(revision, r.key.epoch.Newest())+nearRevisions {
+		w.feed.drop()
+		w.start(ahead)
+	}
 	switch {
 	case reply.Canceled && resumed:
 		r.handOver(fault.Unavailable(reply.CancelReason))
@@ -133,12 +135,12 @@ func (w *relayedWatch) onFailure(err error) {
 			r.mu.Lock()
 			defer r.mu.Unlock()
 			if !w.over && r.ctx.Err() == nil {
-				w.start()
+				w.start(starting)
 			}
 		})
 	case errors.Is(err, fault.ErrTooLarge) && w.header == nil: // it had a stream of its own
 		r.answer(refusal(&pb.ResponseHeader{}, fault.Original(err).Error()))
 	default:
-		r.handOver(err)
+		r.end(err)
 	}
 }

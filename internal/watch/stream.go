@@ -68,6 +68,7 @@ type pool struct {
 	opts []grpc.CallOption
 	// awaitRoom is called without the lock before each message is read from a stream, and may block.
 	awaitRoom func(*stream)
+	peers     *pools // all of the same Store, itself included
 
 	mu             sync.Mutex
 	streams        map[*stream]struct{}
@@ -75,10 +76,12 @@ type pool struct {
 	confirmTimeout time.Duration         // see giveUpUnconfirmed
 }
 
-func (p *pool) init(cc grpc.ClientConnInterface, opts []grpc.CallOption, awaitRoom func(*stream)) {
+func (p *pool) init(cc grpc.ClientConnInterface, opts []grpc.CallOption, awaitRoom func(*stream), peers *pools) {
 	// Only etcd chooses the size of a watch's messages, so the user's limit cannot apply.
 	p.cc, p.opts, p.awaitRoom = cc, append(slices.Clip(opts), anySize), awaitRoom
 	p.streams, p.accepting, p.confirmTimeout = map[*stream]struct{}{}, map[streamKey]*stream{}, firstConfirmTimeout
+	p.peers = peers
+	peers.add(p)
 }
 
 // stream is one gRPC stream and its feeds. The pool's lock guards it, and is held by the caller of

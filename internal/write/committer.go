@@ -89,6 +89,8 @@ type Options struct {
 	// Patient makes an attempt wait longer on a member that has stopped answering, where giving up
 	// would leave its outcome unknown. See conn.Patient. A write with a receipt ignores it.
 	Patient bool
+	// CallOptions are those of the request that carries the write. It must not share.
+	CallOptions []grpc.CallOption
 	// Veto, if not nil, can end the write between two attempts, while it is certainly not
 	// applied. Cancelling would also end an attempt in flight, and leave its outcome unknown.
 	Veto func() error
@@ -177,7 +179,7 @@ func (c *Committer) attempt(ctx context.Context, w *write, s state) (*pb.TxnResp
 	case share && s.receipt == c.puts.receipts:
 		a, err = c.puts.commit(ctx, w)
 	default:
-		a, err = c.send(ctx, w.body, s.receipt, patience(w)...)
+		a, err = c.send(ctx, w.body, s.receipt, append(patience(w), w.CallOptions...)...)
 	}
 	if err != nil || a.reply != nil {
 		return a.reply, err

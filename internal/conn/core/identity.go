@@ -167,10 +167,12 @@ func (c *Core) majority(now time.Time) (id uint64, ok bool) {
 		}
 	}
 	vouched := !c.identity.chosen && (size == 0 || size >= configured)
+	// Discovered members vote only in place of configured ones that are all gone.
+	standIn := !c.identity.redirected && !slices.ContainsFunc(c.members, func(m *Member) bool { return m.configured && m.answers(now) })
 	votes, voters := map[uint64]int{}, 0
 	for _, m := range c.members {
 		main := m.main()
-		if !m.configured || !m.answers(now) || vouched && !main.proven && main.missed >= vouchedRounds {
+		if !m.configured && !standIn || !m.answers(now) || vouched && !main.proven && main.missed >= vouchedRounds {
 			continue
 		}
 		if voters++; main.proven {

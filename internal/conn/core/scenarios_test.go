@@ -268,6 +268,24 @@ func TestRestoredClusterIsFollowed(t *testing.T) {
 	}
 }
 
+func TestRestoreIsFollowedAtDiscoveredMembersOnceTheConfiguredOneIsGone(t *testing.T) {
+	w := newWorld(1)
+	w.add(false)
+	w.add(false)
+	w.run(time.Second)
+	for _, n := range w.nodes {
+		n.failure = errRefused
+	}
+	w.notice()
+	w.run(2 * time.Second)
+	for _, n := range w.nodes[1:] {
+		n.failure, n.cluster = nil, 0xc2
+	}
+	w.until(time.Minute, func() bool { w.core.Wanted(w.now); return w.usable() == "m2m3" })
+	assert.Equal(t, "m2m3", w.usable())
+	assert.Equal(t, 1, w.histories)
+}
+
 func TestClusterThatStillAnswersIsLeftOnlyWhenTheUserSays(t *testing.T) {
 	w := newWorld(1)
 	w.add(false)
