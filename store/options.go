@@ -38,7 +38,7 @@ func set(change func(*settings)) Option {
 // Do not use it for keys that a Kubernetes API server watches, or with any
 // other watcher that may resume between two events of a revision: it would lose
 // events. It needs etcd 3.5.33, 3.6.14 or 3.7.1. Open refuses an older member if
-// that tells its version in time, and checks none with WithLazyConnect.
+// that tells its version in time. If one turns up later, writes go alone.
 func WithSharedRevisions() Option {
 	return set(func(s *settings) { s.sharedRevisions = true })
 }
@@ -101,7 +101,7 @@ func WithCompaction(interval time.Duration) Option {
 
 // WithLazyConnect makes Open return without waiting for a member, for a
 // program that must start while etcd is unreachable. A wrong CA or password
-// then shows in the first call, and the servers' versions are not checked.
+// then shows in the first call, and Open refuses no member for its version.
 func WithLazyConnect() Option {
 	return set(func(s *settings) { s.lazy = true })
 }

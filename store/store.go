@@ -67,8 +67,8 @@ type wiring = hidden.Field[parts.Parts]
 // what was wrong with each endpoint. ctx bounds only the opening; the end of
 // cfg.Context closes the Store.
 //
-// The Store has its own retries and logging, so it ignores cfg's Logger,
-// LogConfig, MaxUnaryRetries and Backoff fields.
+// The Store has its own retries and logging, so cfg's Logger, LogConfig,
+// MaxUnaryRetries and Backoff fields apply only to the client of Kubernetes.
 func Open(ctx context.Context, cfg clientv3.Config, opts ...Option) (*Store, error) {
 	s, err := newStore(cfg, opts)
 	if err == nil {

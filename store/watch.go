@@ -33,7 +33,7 @@ type Changes struct {
 //
 // With AfterRevision 0, Watch reads the revision before it returns, and the
 // first item marks it. The watch exists only while the loop runs. If the loop
-// stops asking, it holds about 2 MiB, and catches up later.
+// stops asking, the watch holds a bounded queue, and catches up later.
 func (s *Store) Watch(ctx context.Context, prefix string, opts WatchOptions) iter.Seq2[Changes, error] {
 	w := watch.Watch{Range: watchRange(prefix, opts.ExactKey), After: opts.AfterRevision, Kind: watch.Marked}
 	w.PrevKV = opts.PrevKV
@@ -60,7 +60,7 @@ func (s *Store) Watch(ctx context.Context, prefix string, opts WatchOptions) ite
 
 // RequestProgress makes the Store's running watches report soon that they have
 // reached revision, where they would otherwise take up to 4 seconds. It does not
-// wait, and has no effect behind grpc-proxy.
+// wait, and has no effect behind grpc-proxy or on etcd before 3.5.22 or 3.6.2.
 func (s *Store) RequestProgress(revision int64) {
 	s.parts.Watches.RequestProgress(watch.Marked, revision)
 }

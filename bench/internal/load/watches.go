@@ -3,6 +3,7 @@ package load
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -87,7 +88,7 @@ func backlog(ctx context.Context, r round) (work, error) {
 	return work{
 		do: func(ctx context.Context, _, _ int) error {
 			left := len(revisions)
-			err := r.client.watch(ctx, r.prefix, revisions[0]-1, func(events []*mvccpb.Event) bool {
+			err := r.client.watch(ctx, r.prefix, slices.Min(revisions)-1, func(events []*mvccpb.Event) bool {
 				left -= len(events)
 				return left > 0
 			})

@@ -2,6 +2,7 @@ package load
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"golang.org/x/sync/errgroup"
 )
 
 const (
@@ -88,26 +90,25 @@ func (r round) keys(n int) []string {
 
 // store creates n keys with etcd's client, and returns their revisions.
 func (b *Bench) store(ctx context.Context, n int, key func(int) string) ([]int64, error) {
-	revisions, text := make([]int64, 0, n), string(b.value)
+	revisions, text := make([]int64, n), string(b.value)
 	calls, cancel := withGrace(ctx)
 	defer cancel()
-	for len(revisions) < n {
-		if err := ctx.Err(); err != nil {
-			return nil, err
-		}
+	writers, running := errgroup.WithContext(ctx)
+	writers.SetLimit(16) // one at a time would take minutes when etcd is far away
+	for from, size := 0, min(100, (1<<20)/len(text)); from < n && running.Err() == nil; from += size {
 		var puts []clientv3.Op
-		for i := len(revisions); i < n && len(puts) < min(100, (1<<20)/len(text)); i++ {
+		for i := from; i < min(from+size, n); i++ {
 			puts = append(puts, clientv3.OpPut(key(i), text))
 		}
-		reply, err := b.peer.Txn(calls).Then(puts...).Commit()
-		if err != nil {
-			return nil, err
-		}
-		for range puts {
-			revisions = append(revisions, reply.Header.Revision)
-		}
+		writers.Go(func() error {
+			reply, err := b.peer.Txn(calls).Then(puts...).Commit()
+			for i := 0; err == nil && i < len(puts); i++ {
+				revisions[from+i] = reply.Header.Revision
+			}
+			return err
+		})
 	}
-	return revisions, nil
+	return revisions, cmp.Or(writers.Wait(), ctx.Err())
 }
 
 func (r round) stored(ctx context.Context, n int) (keys []string, revisions []int64, err error) {
