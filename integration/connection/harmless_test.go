@@ -17,6 +17,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/integration/internal/rig"
@@ -83,14 +84,16 @@ func TestSignInOutlivesTheCallThatStartedIt(t *testing.T) {
 	root, user := rig.EtcdClient(t, c.Config()), rig.AddUser(t, c, "k")
 	var signIns atomic.Int64
 	finish := make(chan struct{})
-	client := rig.NewClient(t, rig.Intercept(user, func(method, _ string, call func() error) error {
-		if method == pb.Auth_Authenticate_FullMethodName && signIns.Add(1) > 1 {
-			select {
+	client := rig.NewClient(t, rig.InterceptMessages(user, func(ctx context.Context, request, _ proto.Message, call func(context.Context) error) error {
+		err := call(ctx)
+		if _, ok := request.(*pb.AuthenticateRequest); ok && signIns.Add(1) > 1 {
+			select { // the reply is slow to come
 			case <-finish:
-			case <-t.Context().Done():
+			case <-ctx.Done():
+				return ctx.Err()
 			}
 		}
-		return call()
+		return err
 	}))
 	require.NoError(t, rig.Second(root.UserChangePassword(t.Context(), user.Username, user.Password)), "which ends its tokens")
 	for failed := 0; failed < 4 || signIns.Load() < 2; failed++ {

@@ -89,12 +89,13 @@ func (c *Cluster) report(ctx context.Context, m *member) Report {
 	if id := r.Status.GetHeader().GetClusterId(); !c.core.Foreign(m.state) && (id != 0 || r.Healthy) {
 		r.ClusterID = cmp.Or(c.core.ClusterID(), id) // some versions tell only root their status
 	}
-	if err != nil {
+	switch {
+	case err != nil:
 		failure := fault.Classify(context.WithoutCancel(ctx), err)
 		r.Healthy, r.Err = r.Healthy && !failure.Transient, failure
-	} else if proof != nil {
+	case proof != nil:
 		r.Err = fault.Unavailable("it has not proved a quorum: " + rpctypes.ErrorDesc(proof))
-	} else if !r.Healthy {
+	case !r.Healthy:
 		r.Err = fault.Unavailable(m.state.Problem())
 	}
 	return r

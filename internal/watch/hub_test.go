@@ -123,10 +123,10 @@ func (s *script) confirm(revision int64) *scriptedWatch {
 	return w
 }
 
-// goLive confirms a watch that starts at the cluster's revision, and returns its live feed.
-func (s *script) goLive(revision int64) *scriptedWatch {
-	s.confirm(revision)
-	return s.confirm(revision)
+// goLive confirms a watch while the cluster is still at its first revision, and returns its live feed.
+func (s *script) goLive() *scriptedWatch {
+	s.confirm(1)
+	return s.confirm(1)
 }
 
 var megabyte = make([]byte, 1<<20)
@@ -185,7 +185,7 @@ func TestUnreadWatchIsDetachedAndResumesFromItsCursor(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newScript(1)
 		unread := s.watch(t, "k", 1)
-		live := s.goLive(1)
+		live := s.goLive()
 		for revision := int64(2); revision < 20; revision++ {
 			live.put(revision, revision, 1<<20)
 		}
@@ -211,10 +211,10 @@ func TestAllQueuesTogetherAreBoundedAndAShortOneIsSpared(t *testing.T) {
 		var feeds []*scriptedWatch
 		for i := range 60 {
 			s.watch(t, fmt.Sprint(i), 1)
-			feeds = append(feeds, s.goLive(1))
+			feeds = append(feeds, s.goLive())
 		}
 		short := s.watch(t, "short", 1)
-		shortFeed := s.goLive(1)
+		shortFeed := s.goLive()
 		shortFeed.put(2, 2, 1)
 		shortFeed.put(3, 3, 1)
 		for revision := int64(2); revision < 7; revision++ {
@@ -277,7 +277,7 @@ func TestIgnoredProgressRequestIsRepeatedEverLessOften(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newScript(1)
 		s.watch(t, "k", 1)
-		live := s.goLive(1)
+		live := s.goLive()
 		s.hub.RequestProgress(Marked, 2)
 		synctest.Wait()
 		assert.Len(t, live.progress, 1)
@@ -305,7 +305,7 @@ func TestOldVersionIsAskedForProgressOnlyByAProgram(t *testing.T) {
 		relay.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_ProgressRequest{ProgressRequest: &pb.WatchProgressRequest{}}})
 		synctest.Wait()
 		assert.Len(t, w.progress, 1)
-		w.mark(10) // ahead of the events, as that version may
+		w.mark(12) // ahead of the events, as that version may
 		assert.EqualValues(t, 5, relay.watches[0].next)
 	})
 }

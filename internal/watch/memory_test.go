@@ -40,7 +40,7 @@ func TestSlowWatchesDelayAnotherThatIsCatchingUpOnlyForAMoment(t *testing.T) {
 		var feeds []*scriptedWatch
 		for i := range 16 {
 			s.consume(t, fmt.Sprint(i), 100*time.Millisecond)
-			feeds = append(feeds, s.goLive(1))
+			feeds = append(feeds, s.goLive())
 		}
 		for _, w := range feeds {
 			w.putMany(5500, 5501, 1024)
