@@ -86,6 +86,7 @@ func New(cfg clientv3.Config, login LoginFunc, log *slog.Logger) (*Cluster, erro
 	send, receive := MessageLimits(cfg)
 	c.limits = []grpc.CallOption{grpc.MaxCallSendMsgSize(send), grpc.MaxCallRecvMsgSize(receive)}
 	c.session.init(cfg, login)
+	c.route.Store(&route{changed: make(chan struct{})}) // a probe may end before the first review has published one
 	c.ctx, c.stop = context.WithCancel(context.Background())
 
 	var err error

@@ -1,10 +1,15 @@
 package conn
 
 import (
+	"context"
+	"fmt"
+	"log/slog"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -18,6 +23,21 @@ func TestBrokenConnectionIsNotTakenForNone(t *testing.T) {
 		`error reading from server: EOF`: false,
 	} {
 		assert.Equal(t, want, neverConnected(status.Error(codes.Unavailable, message)), message)
+	}
+}
+
+func TestProbeMayEndBeforeTheFirstReviewDoes(t *testing.T) {
+	refuse := func(context.Context, string, any, any, *grpc.ClientConn, grpc.UnaryInvoker, ...grpc.CallOption) error {
+		return status.Error(codes.Unavailable, "at once")
+	}
+	cfg := clientv3.Config{DialOptions: []grpc.DialOption{grpc.WithUnaryInterceptor(refuse)}}
+	for i := range 100 {
+		cfg.Endpoints = append(cfg.Endpoints, fmt.Sprint("unix:///nowhere/", i))
+	}
+	for range 20 {
+		c, err := New(cfg, nil, slog.New(slog.DiscardHandler))
+		require.NoError(t, err)
+		c.Close()
 	}
 }
 

@@ -43,7 +43,7 @@ func (c *Cluster) update(observe func(now time.Time)) {
 	if c.wanted.Swap(false) {
 		c.core.Wanted(now)
 	}
-	if r := c.route.Load(); r != nil && r.anyWriteOverdue(now) {
+	if c.route.Load().anyWriteOverdue(now) {
 		c.core.WriteOverdue()
 	}
 	observe(now)

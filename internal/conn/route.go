@@ -82,9 +82,10 @@ func (c *Cluster) newRoute(r core.Route) *route {
 // publish makes next the route of all new calls. The caller holds mu.
 func (c *Cluster) publish(next *route) {
 	last := c.route.Load()
-	if last != nil && last.state == next.state && (last.failure == nil) == (next.failure == nil) && (last.held == nil) == (next.held == nil) {
+	if last.state == next.state && (last.failure == nil) == (next.failure == nil) && (last.held == nil) == (next.held == nil) {
 		next.changed = last.changed
-	} else if next.changed = make(chan struct{}); last != nil {
+	} else {
+		next.changed = make(chan struct{})
 		defer close(last.changed)
 	}
 	if waiting := cmp.Or(next.failure, next.held); waiting != nil {
