@@ -26,6 +26,7 @@ import (
 	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/integration/internal/rig"
@@ -277,8 +278,9 @@ func TestClientBatchesGetsAndKeepsWatchesAndRenewalsOnOneStream(t *testing.T) {
 
 func TestClientsWritesShareARevisionUnlessTheyJoinAnElection(t *testing.T) {
 	t.Parallel()
-	ctx := rig.Within(t, rig.Patience)
-	spy, cfg := rig.SpyOn(etcdtest.New(t).Config())
+	c, ctx := etcdtest.New(t), rig.Within(t, rig.Patience)
+	rig.NeedsNesting(t, c) // Older versions share no revisions.
+	spy, cfg := rig.SpyOn(c.Config())
 	client := rig.NewClient(t, rig.ViaGateway(t, cfg), store.WithSharedRevisionsAcross(func(key string) string { return key }))
 	lease := rig.Must(client.Grant(ctx, 600)).ID
 	var jams atomic.Int64
@@ -366,8 +368,9 @@ func TestBlockedLockOutlastsAChangeOfLeader(t *testing.T) {
 func TestClientMarksEveryKindOfWriteWhoseReplyIsLost(t *testing.T) {
 	t.Parallel()
 	ctx := store.MarkUnknownOutcomes(rig.Within(t, rig.Patience))
-	client := rig.NewClient(t, rig.ViaGateway(t, rig.Intercept(etcdtest.New(t).Config(), func(method, _ string, call func() error) error {
-		if err := call(); err != nil || !strings.Contains(method, ".KV/") {
+	client := rig.NewClient(t, rig.ViaGateway(t, rig.InterceptMessages(etcdtest.New(t).Config(), func(ctx context.Context, request, _ proto.Message, call func(context.Context) error) error {
+		method, _ := grpc.Method(ctx)
+		if err := call(ctx); err != nil || !strings.Contains(method, ".KV/") || rig.IsProbe(request) {
 			return err
 		}
 		return status.Error(codes.Unavailable, "the reply was lost")

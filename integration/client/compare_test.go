@@ -98,7 +98,7 @@ func (s *side) onWire(ctx context.Context, request, _ proto.Message, call func(c
 	case *pb.LeaseGrantRequest:
 		losable = r.ID != 0
 	case *pb.RangeRequest, *pb.DeleteRangeRequest, *pb.CompactionRequest, *pb.LeaseRevokeRequest, *pb.LeaseLeasesRequest:
-		losable = true
+		losable = !rig.IsProbe(r)
 	}
 	if err == nil && losable && s.loseReply.Swap(false) {
 		return status.Error(codes.Unavailable, "the reply was lost")

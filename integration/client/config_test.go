@@ -102,6 +102,10 @@ func TestDefaultOfWaitingForReadyDoesNotWaitForALostConnection(t *testing.T) {
 func TestStreamsOutlastTheirToken(t *testing.T) {
 	onBothClients(t, func(t *testing.T, connect func(clientv3.Config) (*clientv3.Client, error)) {
 		c, ctx := etcdtest.New(t, etcdtest.WithAuth()), rig.Within(t, rig.Patience)
+		// etcd's client signs in with its old token, which 3.4 refuses, and then tries again without end.
+		if strings.HasSuffix(t.Name(), "/etcd") && rig.OlderThan(t, c, 5, 0) {
+			t.Skip("etcd's client cannot replace a token on this version")
+		}
 		cfg, root := rig.AddUser(t, c), rig.EtcdClient(t, c.Config())
 		require.NoError(t, rig.Second(root.UserGrantRole(ctx, cfg.Username, "root")))
 		client := rig.Must(connect(cfg))

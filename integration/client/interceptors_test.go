@@ -48,7 +48,9 @@ func TestInterceptorSeesEachGetOnceAndCanRefuseIt(t *testing.T) {
 		client := connect(rig.InterceptMessages(etcdtest.New(t).Config(), func(ctx context.Context, request, _ proto.Message, call func(context.Context) error) error {
 			switch request.(type) {
 			case *pb.RangeRequest, *pb.TxnRequest:
-				seen.Add(1)
+				if !rig.IsProbe(request) {
+					seen.Add(1)
+				}
 			}
 			if ctx.Value(tenantKey{}) != nil {
 				return refusal

@@ -48,6 +48,7 @@ func TestWriteThatAnOldVersionWouldNotCheckInATransactionGoesAsItIs(t *testing.T
 
 func TestCancelledWriteDoesNotReadItsCallersBuffers(t *testing.T) {
 	c, s := rig.Start(t)
+	rig.NeedsNesting(t, c) // Only writes that may share a revision wait in a queue.
 	spy, cfg := rig.SpyOn(c.Config())
 	slotAsked, slotMade := make(chan struct{}, 1), make(chan struct{})
 	var slow atomic.Bool

@@ -205,7 +205,7 @@ func TestFarAwayManyRequestsAreInFlight(t *testing.T) {
 		}},
 	} {
 		cfg, peak := peakInFlight(c.Config(), tc.method)
-		tc.work(rig.Open(t, cfg, store.WithSharedRevisions()))
+		tc.work(rig.OpenSharing(t, c, cfg))
 		assert.Greater(t, peak(), 8, name)
 	}
 }

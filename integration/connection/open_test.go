@@ -137,11 +137,12 @@ func TestClosedStoreRefusesEverything(t *testing.T) {
 func TestExpiredTokenIsRenewed(t *testing.T) {
 	c, s := rig.Start(t, etcdtest.WithAuth(), rig.ShortJWT(t))
 	after := rig.Set(t, s, "k", "1")
-	root := rig.EtcdClient(t, c.Config())
+	// On older versions, etcd's client cannot sign in again once its own token has expired.
+	anonymous := rig.EtcdClient(t, clientv3.Config{Endpoints: c.Config().Endpoints})
 	// A token that is made after the Store's expires after it.
 	awaitExpiry := func() {
 		cfg := c.Config()
-		reply, err := root.Authenticate(t.Context(), cfg.Username, cfg.Password)
+		reply, err := anonymous.Authenticate(t.Context(), cfg.Username, cfg.Password)
 		require.NoError(t, err)
 		cfg.Username, cfg.Password, cfg.Token = "", "", reply.Token
 		fixed := rig.Open(t, cfg)
@@ -217,7 +218,7 @@ func TestStatusDescribesEachMember(t *testing.T) {
 	follower, stopped := status.Members[1], status.Members[2]
 	assert.Equal(t, c.Config().Endpoints[1], follower.Endpoint)
 	assert.Equal(t, store.RoleFollower, follower.Role)
-	assert.Regexp(t, `^3\.[567]\.`, follower.Version)
+	assert.Regexp(t, `^3\.[4567]\.`, follower.Version)
 	assert.Positive(t, follower.DBSize)
 	assert.False(t, stopped.Healthy)
 	require.ErrorIs(t, stopped.Err, store.ErrUnavailable)

@@ -21,6 +21,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/stats"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/modrev-kv/modrev/integration/internal/rig"
 	"github.com/modrev-kv/modrev/store"
@@ -79,6 +80,8 @@ func TestMetricsTellWhatHappenedAndHoldNoKey(t *testing.T) {
 	c.Members()[0].Link().Cut()
 	c.Members()[0].Link().Heal()
 	rig.Eventually(t, "the watch resumes", func() bool { return collect(t, reader)["modrev.watch.restarts{}"] > 0 })
+	rig.Fill(t, c, []string{key}, 1)
+	w.Next(t) // so that the Spy does not hold the read with which the watch resumes
 	rig.GetTogether(t, spy, s, []string{key, key, key})
 	hold := rig.Acquire(t, s, "a", time.Hour)
 	assert.EqualValues(t, 1, collect(t, reader)["modrev.lease.holds{}"])
@@ -167,14 +170,17 @@ func TestBlockedLoggerDelaysNoCall(t *testing.T) {
 	assert.Positive(t, rig.Set(t, s, "k", "v"))
 }
 
-// sentTraces notes the traceparent header of each call as it is sent.
+// probeKey marks the context of a probe's read.
+type probeKey struct{}
+
+// sentTraces notes the traceparent header of each call as it is sent, unless that is a probe's read.
 type sentTraces struct {
 	stats.Handler
 	byMethod sync.Map
 }
 
 func (s *sentTraces) HandleRPC(ctx context.Context, event stats.RPCStats) {
-	if header, ok := event.(*stats.OutHeader); ok {
+	if header, ok := event.(*stats.OutHeader); ok && ctx.Value(probeKey{}) == nil {
 		s.byMethod.Store(header.FullMethod, fmt.Sprint(header.Header.Get("traceparent")))
 	}
 	s.Handler.HandleRPC(ctx, event)
@@ -186,7 +192,12 @@ func TestTraceContextReachesEtcd(t *testing.T) {
 	sent := &sentTraces{Handler: otelgrpc.NewClientHandler(otelgrpc.WithTracerProvider(provider), otelgrpc.WithPropagators(propagation.TraceContext{}))}
 	spy, cfg := rig.SpyOn(c.Config())
 	cfg.DialOptions = append(cfg.DialOptions, grpc.WithStatsHandler(sent))
-	s := rig.Open(t, cfg)
+	s := rig.Open(t, rig.InterceptMessages(cfg, func(ctx context.Context, request, _ proto.Message, call func(context.Context) error) error {
+		if rig.IsProbe(request) {
+			ctx = context.WithValue(ctx, probeKey{}, true)
+		}
+		return call(ctx)
+	}))
 	traced, span := provider.Tracer("test").Start(t.Context(), "caller")
 	defer span.End()
 	read := func(ctx context.Context) error { return rig.Second(s.Get(ctx, "k", store.GetOptions{})) }

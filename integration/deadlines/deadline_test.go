@@ -161,6 +161,10 @@ func TestStreamsThatRequireALeaderOutlastAMomentWithoutOne(t *testing.T) {
 	rig.Slow(t)
 	t.Parallel()
 	c, s := rig.StartThree(t)
+	// Without pre-vote, the member that returns forces an election. etcd may then end the streams of any client.
+	if rig.OlderThan(t, c, 5, 0) {
+		t.Skip("this version has no pre-vote by default")
+	}
 	cfg := c.Config()
 	cfg.Endpoints = cfg.Endpoints[1:2]
 	client, ctx := rig.NewClient(t, cfg), clientv3.WithRequireLeader(rig.Within(t, rig.Patience))
@@ -168,7 +172,7 @@ func TestStreamsThatRequireALeaderOutlastAMomentWithoutOne(t *testing.T) {
 	rig.Receive(t, renewals)
 	c.Members()[1].Isolate()
 	rig.Eventually(t, "it has no leader", func() bool {
-		return rig.Must(client.Status(ctx, cfg.Endpoints[0])).Leader == 0
+		return rig.Must(client.Status(t.Context(), cfg.Endpoints[0])).Leader == 0
 	})
 	rig.Lasting(ctx, 600*time.Millisecond)
 	c.Members()[1].Heal()

@@ -343,10 +343,14 @@ func TestFaultsNeverMisleadCombinedUpdatesOrJoinAGroup(t *testing.T) {
 	})
 }
 
-// checkUpdatesUnderFaults reports whether any writes shared a revision.
+// checkUpdatesUnderFaults reports whether any writes shared a revision, or none can on this version.
 func checkUpdatesUnderFaults(t *testing.T, seed uint64, receipts bool, opt store.Option) bool {
 	c, _ := rig.StartThree(t)
-	s := rig.OpenAcross(t, c.Config(), opt)
+	open, shares := rig.OpenAcross, rig.Nests(t, c)
+	if !shares { // Older versions share no revisions, but updates are still combined.
+		open = rig.Open
+	}
+	s := open(t, c.Config(), opt)
 	type result struct {
 		verdict  rig.Verdict
 		revision int64
@@ -405,7 +409,7 @@ func checkUpdatesUnderFaults(t *testing.T, seed uint64, receipts bool, opt store
 	}
 	t.Log(len(appliedAt), "updates in", len(groups), "writes and", len(together), "revisions")
 	assert.Positive(t, combined)
-	return len(together) < len(groups)
+	return len(together) < len(groups) || !shares
 }
 
 func TestFaultsNeverLetADeposedHolderWrite(t *testing.T) {

@@ -101,8 +101,9 @@ func TestRefusedAndCancelledGetsCostTheOthersLittle(t *testing.T) {
 }
 
 func TestRefusedAndCancelledWritesCostTheOthersLittle(t *testing.T) {
-	sent, cfg := rig.MeterOn(rig.AddUser(t, etcdtest.New(t, etcdtest.WithAuth()), "/app/"), goodKeysSent)
-	s := rig.Open(t, cfg, store.WithSharedRevisions())
+	c := etcdtest.New(t, etcdtest.WithAuth())
+	sent, cfg := rig.MeterOn(rig.AddUser(t, c, "/app/"), goodKeysSent)
+	s := rig.OpenSharing(t, c, cfg)
 	var keys atomic.Int64
 	work := func() {
 		rig.Concurrently(64, func(int) {
@@ -272,6 +273,7 @@ func valuesListed(m proto.Message) (bytes int) {
 func TestCutConnectionCostsAllReadersOfAViewOneList(t *testing.T) {
 	rig.Slow(t)
 	c, writer := rig.Start(t)
+	rig.NeedsProgress(t, c) // Without it, every consistent read goes to etcd.
 	for _, key := range rig.Numbered("/m/pods/", 50) {
 		rig.Set(t, writer, key, fmt.Sprintf(`{"image":%q}`, strings.Repeat("x", 100<<10)))
 	}
@@ -317,6 +319,7 @@ func (l *lateEvents) HandleRPC(_ context.Context, event stats.RPCStats) {
 
 func TestConsistentReadsAreLocalAgainAfterALateEvent(t *testing.T) {
 	c, writer := rig.Start(t)
+	rig.NeedsProgress(t, c) // Without it, every consistent read goes to etcd.
 	late := &lateEvents{}
 	listed, cfg := rig.MeterOn(c.Config(), valuesListed)
 	cfg.DialOptions = append(cfg.DialOptions, grpc.WithStatsHandler(late))

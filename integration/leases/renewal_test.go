@@ -61,6 +61,9 @@ func TestSessionKeepsItsKeysUntilItIsClosed(t *testing.T) {
 func TestHoldBehindAProxyThatCannotRenewEndsInTime(t *testing.T) {
 	rig.Slow(t)
 	c, rival := rig.Start(t, etcdtest.WithAuth())
+	if rig.OlderThan(t, c, 5, 33) { // Older versions renew a lease without a token, so the proxy can.
+		t.Skip("this version does not check who renews a lease")
+	}
 	hold := rig.Acquire(t, rig.Open(t, rig.ViaProxy(t, c)), "a", 10*time.Second) // the proxy gives up after 5 s
 	rig.Acquire(t, rival, "b", time.Minute)
 	require.ErrorIs(t, context.Cause(hold.Context()), lease.ErrUnavailable)

@@ -29,7 +29,7 @@ func TestKeyOutlivesCloseAndGoesNoSoonerThanItsTTL(t *testing.T) {
 func TestAlternatingTTLsShareFewLeases(t *testing.T) {
 	c, _ := rig.Start(t)
 	spy, cfg := rig.SpyOn(c.Config())
-	s := rig.Open(t, cfg, store.WithSharedRevisions())
+	s := rig.OpenSharing(t, c, cfg)
 	ttls := []time.Duration{time.Hour, 24 * time.Hour}
 	keys := rig.Numbered("/k/", 5000)
 	rig.Concurrently(250, func(writer int) {

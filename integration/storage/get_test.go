@@ -14,6 +14,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/integration/internal/rig"
@@ -171,11 +172,11 @@ func TestSharedGetsStopWhereTheyAreRefused(t *testing.T) {
 func TestStuckGetsDoNotBlockTheRest(t *testing.T) {
 	c, _ := rig.Start(t)
 	var stuck atomic.Int64
-	s := rig.Open(t, rig.Intercept(c.Config(), func(method, _ string, call func() error) error {
-		if method == pb.KV_Range_FullMethodName && stuck.Add(1) <= 2 {
+	s := rig.Open(t, rig.InterceptMessages(c.Config(), func(ctx context.Context, request, _ proto.Message, call func(context.Context) error) error {
+		if _, isRange := request.(*pb.RangeRequest); isRange && !rig.IsProbe(request) && stuck.Add(1) <= 2 {
 			<-t.Context().Done()
 		}
-		return call()
+		return call(ctx)
 	}))
 	for range 2 {
 		rig.Background(func() error { return rig.Second(s.Get(t.Context(), "k", store.GetOptions{})) })

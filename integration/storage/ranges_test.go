@@ -132,7 +132,7 @@ func countRequests(t *testing.T, c *etcdtest.Cluster) (s *store.Store, reads, wr
 	_, cfg := rig.MeterOn(c.Config(), func(m proto.Message) int {
 		if txn, ok := m.(*pb.TxnRequest); ok && !rpc.ReadOnly(txn) {
 			writes.Add(1)
-		} else if _, isRange := m.(*pb.RangeRequest); ok || isRange {
+		} else if _, isRange := m.(*pb.RangeRequest); ok || isRange && !rig.IsProbe(m) {
 			reads.Add(1)
 		}
 		return 0
@@ -159,7 +159,12 @@ func TestTransactionsThatConflictTakeTurns(t *testing.T) {
 				assert.NoError(t, rig.Second(rig.Transact(t, s, func(tx *store.Tx) error { return change(tx, i) })))
 			})
 			t.Log(reads.Load(), "reads and", writes.Load(), "writes")
-			assert.LessOrEqual(t, max(reads.Load(), writes.Load()), int64(2*callers))
+			allowedReads := int64(2 * callers)
+			if name == "prefix" && !rig.Nests(t, c) { // Without nesting, each caller also reads the key that it creates.
+				allowedReads += callers
+			}
+			assert.LessOrEqual(t, reads.Load(), allowedReads)
+			assert.LessOrEqual(t, writes.Load(), int64(2*callers))
 			assert.Equal(t, fmt.Sprint(callers), string(rig.Get(t, s, "n").Value))
 		})
 	}
@@ -223,7 +228,11 @@ func TestBlindTransactionTakesOneRequestAndKeepsLeases(t *testing.T) {
 	require.NoError(t, rig.Second(s.Transact(context.Background(), func(tx *store.Tx) error {
 		return errors.Join(tx.Write("leased", store.Edit{Value: []byte("v")}), tx.Write("new", store.Edit{}), tx.Write("absent", store.Edit{Delete: true}))
 	}, store.TransactOptions{})))
-	assert.Equal(t, [2]int64{0, 1}, [2]int64{reads.Load(), writes.Load()})
+	want := [2]int64{0, 1}
+	if !rig.Nests(t, c) { // Without nesting, the keys are read first to learn their leases.
+		want[0] = 1
+	}
+	assert.Equal(t, want, [2]int64{reads.Load(), writes.Load()})
 	assert.EqualValues(t, lease, rig.Get(t, s, "leased").Lease)
 	assert.NotNil(t, rig.Get(t, s, "new"))
 }

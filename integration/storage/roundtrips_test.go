@@ -51,6 +51,7 @@ func TestTheseCallsTakeOneRoundTrip(t *testing.T) {
 
 func TestABatchHasOneReceiptThatTellsEachVerdict(t *testing.T) {
 	c, other := rig.Start(t)
+	rig.NeedsNesting(t, c) // Older versions share no revisions.
 	spy, cfg := rig.SpyOn(c.Config())
 	var lost atomic.Int64
 	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainUnaryInterceptor(

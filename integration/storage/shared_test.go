@@ -55,8 +55,9 @@ func create(key string, size int) txn.Request {
 	return txn.Request{Writes: []txn.Write{{Key: key, Value: make([]byte, size)}}, GetOnFailure: true}
 }
 
-func openSharing(t *testing.T, cfg clientv3.Config) (*rig.Spy, *store.Store) {
+func openSharing(t *testing.T, c *etcdtest.Cluster, cfg clientv3.Config) (*rig.Spy, *store.Store) {
 	t.Helper()
+	rig.NeedsNesting(t, c) // Older versions share no revisions.
 	spy, cfg := rig.SpyOn(cfg)
 	return spy, rig.Open(t, cfg, store.WithSharedRevisions())
 }
@@ -66,8 +67,7 @@ func TestWritesShareARevisionOnlyWhenAsked(t *testing.T) {
 	plain, err := store.Open(t.Context(), c.Config())
 	require.NoError(t, err)
 	defer func() { _ = plain.Close() }()
-	_, sharing := openSharing(t, c.Config())
-	client := rig.KubernetesClient(t, sharing)
+	client := rig.KubernetesClient(t, rig.OpenSharing(t, c, c.Config()))
 
 	keys := rig.Numbered("/k/", 200)
 	revisions := make([]int64, len(keys))
@@ -86,7 +86,7 @@ func TestWritesShareARevisionOnlyWhenAsked(t *testing.T) {
 
 func TestEachSharedWriteGetsItsOwnVerdict(t *testing.T) {
 	c, _ := rig.Start(t)
-	spy, s := openSharing(t, c.Config())
+	spy, s := openSharing(t, c, c.Config())
 	taken := rig.Set(t, s, "taken", "winner")
 	guarded := create("guarded", 1)
 	guarded.Guards = []txn.Guard{{Key: "elsewhere", ModRevision: 1}}
@@ -101,7 +101,7 @@ func TestEachSharedWriteGetsItsOwnVerdict(t *testing.T) {
 
 func TestSharedWritesNeverSeeStaleState(t *testing.T) {
 	c, _ := rig.Start(t)
-	spy, s := openSharing(t, c.Config())
+	spy, s := openSharing(t, c, c.Config())
 	// Each may be created only while the other is absent.
 	left, right := create("left", 1), create("right", 1)
 	left.Guards, right.Guards = []txn.Guard{{Key: "right"}}, []txn.Guard{{Key: "left"}}
@@ -132,7 +132,7 @@ func TestSharedWritesNeverSeeStaleState(t *testing.T) {
 
 func TestOneBadSharedWriteFailsNoOther(t *testing.T) {
 	c, _ := rig.Start(t, etcdtest.WithAuth(), etcdtest.WithFlags("--max-request-bytes=100000", "--max-txn-ops=16"))
-	spy, s := openSharing(t, rig.AddUser(t, c, "/app/"))
+	spy, s := openSharing(t, c, rig.AddUser(t, c, "/app/"))
 	deadLease := create("/app/leased", 1)
 	deadLease.Writes[0].LeaseID = 1
 	for class, bad := range map[error]txn.Request{
@@ -162,7 +162,7 @@ func TestLargeWinnerCostsNobodyAVerdict(t *testing.T) {
 	rig.Fill(t, c, []string{"huge"}, 600_000)
 	cfg := c.Config()
 	cfg.MaxCallRecvMsgSize = 100_000
-	spy, s := openSharing(t, cfg)
+	spy, s := openSharing(t, c, cfg)
 	got := commitTogether(t, spy, s, create("small", 1), create("huge", 1))
 	assert.True(t, got[0].Succeeded, got[0].err)
 	require.NoError(t, got[1].err)
@@ -172,7 +172,7 @@ func TestLargeWinnerCostsNobodyAVerdict(t *testing.T) {
 func TestCancelledSharedWriteGivesBackItsValue(t *testing.T) {
 	c, other := rig.Start(t)
 	link, cfg := rig.OwnLink(t, c)
-	spy, s := openSharing(t, cfg)
+	spy, s := openSharing(t, c, cfg)
 	put := func(key string, value []byte) func(context.Context) error {
 		return func(ctx context.Context) error {
 			return rig.Second(s.OptimisticPut(ctx, key, value, 0, store.PutOptions{}))
@@ -213,6 +213,7 @@ func TestSharedWritesTakeTTLsAndReceipts(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			c, other := rig.Start(t)
+			rig.NeedsNesting(t, c) // Older versions share no revisions.
 			link, cfg := rig.OwnLink(t, c)
 			spy, cfg := rig.SpyOn(cfg)
 			s, expiring := open(t, cfg, store.WithReceipts(rig.ReceiptPrefix)), store.PutOptions{TTL: time.Hour}
@@ -254,6 +255,7 @@ func TestSharedWritesTakeTTLsAndReceipts(t *testing.T) {
 
 func TestWritesShareARevisionOnlyAcrossGroups(t *testing.T) {
 	c, _ := rig.Start(t)
+	rig.NeedsNesting(t, c) // Older versions share no revisions.
 	spy, cfg := rig.SpyOn(c.Config())
 	s := rig.OpenAcross(t, cfg)
 	guarded, both := create("/nodes/a", 1), create("/events/a", 1)

@@ -124,6 +124,7 @@ func TestEveryWatchGetsEveryRevisionOnceWhateverItsPace(t *testing.T) {
 
 func TestProgressComesOnDemand(t *testing.T) {
 	c, writer := rig.Start(t)
+	rig.NeedsProgress(t, c) // Without it, a quiet watch gets only etcd's periodic marks.
 	s := rig.Open(t, c.Config())
 	m, err := mirror.Open(t.Context(), s, "/quiet/", mirror.Options{})
 	require.NoError(t, err)
@@ -179,6 +180,7 @@ func TestRestoreIsNoticedWithoutAReconnect(t *testing.T) {
 
 func TestNewWatchesDoNotSilenceProgress(t *testing.T) {
 	c, writer := rig.Start(t)
+	rig.NeedsProgress(t, c) // Without it, a quiet watch gets only etcd's periodic marks.
 	s := rig.Open(t, c.Config())
 	quiet := rig.WatchInBackground(t, s, "/quiet/", store.WatchOptions{})
 	ctx, stop := context.WithCancel(t.Context())

@@ -51,7 +51,11 @@ func TestMirrorServesWholeRevisionsLocally(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, written, got.Revision)
 	got.KV.Value[0] = '!'
-	counted, err := m.Count(ctx, "/m/", mirror.ReadOptions{MinRevision: rig.Set(t, other, "/elsewhere", "")})
+	least := rig.Set(t, other, "/elsewhere", "")
+	if !rig.TellsProgress(t, c) { // The copy then does not hear of a write outside its prefix.
+		least = written
+	}
+	counted, err := m.Count(ctx, "/m/", mirror.ReadOptions{MinRevision: least})
 	require.NoError(t, err)
 	assert.EqualValues(t, 1, counted.Count)
 	require.ErrorIs(t, rig.Second(m.Get(ctx, "/elsewhere", mirror.ReadOptions{})), store.ErrInvalid)

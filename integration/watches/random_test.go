@@ -30,6 +30,8 @@ import (
 type world struct {
 	t    *testing.T
 	root *clientv3.Client
+	// Older versions can answer a progress request too early, on etcd's client as on ours.
+	tellsProgress bool
 
 	head atomic.Int64 // a revision that the cluster has reached
 	// A compaction to compacting has begun, and one to compacted has finished.
@@ -147,7 +149,9 @@ func (w *world) watchOnce(running context.Context, random *rand.Rand, name strin
 		case 0:
 			rig.Lasting(running, time.Duration(random.IntN(700))*time.Millisecond)
 		case 1:
-			a.requestProgress(ctx, w.head.Load())
+			if w.tellsProgress || name == "Store" { // A Store knows when not to ask.
+				a.requestProgress(ctx, w.head.Load())
+			}
 		}
 		return !r.complete
 	})
@@ -236,7 +240,7 @@ func TestRandomWatchesGetEtcdsHistory(t *testing.T) {
 	t.Parallel()
 	rig.EachSeed(t, func(t *testing.T, seed uint64) {
 		c := etcdtest.New(t, etcdtest.WithAuth(), etcdtest.WithFlags("--max-request-bytes=700000"))
-		w := &world{t: t, root: rig.EtcdClient(t, c.Config())}
+		w := &world{t: t, root: rig.EtcdClient(t, c.Config()), tellsProgress: rig.TellsProgress(t, c)}
 		recorded, user := w.keepHistory(), rig.AddUser(t, c, "/")
 		running, stop := context.WithCancel(t.Context())
 		var writing, watching sync.WaitGroup
@@ -293,11 +297,11 @@ func TestRandomWatchesGetEtcdsHistory(t *testing.T) {
 			rig.Lasting(t.Context(), 10*time.Millisecond)
 		}
 		recorded(last)
-		w.report()
+		w.report(rig.OlderThan(t, c, 7, 0))
 	})
 }
 
-func (w *world) report() {
+func (w *world) report(olderEtcd bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	type tally struct{ watches, events, compacted, wrong int }
@@ -316,7 +320,8 @@ func (w *world) report() {
 		}
 		// When it resumes, etcd's client can repeat the event before a watch from the present, and
 		// believe a mark that is older than the watch. So it has to pass only while nothing is cut.
-		if n.wrong++; r.api == "etcd" && r.cut {
+		// On older versions it has also passed a mark to a compacted watch without a cut.
+		if n.wrong++; r.api == "etcd" && (r.cut || olderEtcd) {
 			w.t.Logf("%s, %+v: %v", r.api, r.spec, err)
 		} else {
 			w.t.Errorf("%s, %+v: %v", r.api, r.spec, err)

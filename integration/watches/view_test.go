@@ -69,6 +69,7 @@ func TestConsistentReadsSeeEveryEarlierWrite(t *testing.T) {
 
 func TestConsistentReadsComeFromTheCopy(t *testing.T) {
 	c, writer := rig.Start(t)
+	rig.NeedsProgress(t, c) // Without it, every consistent read goes to etcd.
 	rig.Fill(t, c, []string{"/m/large"}, 1<<20)
 	received, cfg := rig.CountTraffic(c.Config())
 	m := rig.OpenMirror(t, rig.Open(t, cfg), "")

@@ -69,8 +69,12 @@ func TestAThousandWatchersOfAViewCostOneWatchAndOneDecoding(t *testing.T) {
 	seen, cfg := rig.CountTraffic(c.Config())
 	s, codec, ctx := rig.Open(t, cfg), &countingCodec{}, rig.Within(t, rig.Patience)
 	v := rig.ViewOfPods(t, s, rig.OpenMirror(t, s, ""), codec)
+	least := rig.Set(t, writer, "/elsewhere", "")
+	if !rig.TellsProgress(t, c) { // The copy then does not hear of a write outside its prefix.
+		least = 0
+	}
 	const watchers, changes = 1000, 40
-	after := rig.Must(v.Read(ctx, mirror.ReadOptions{MinRevision: rig.Set(t, writer, "/elsewhere", "")})).Revision
+	after := rig.Must(v.Read(ctx, mirror.ReadOptions{MinRevision: least})).Revision
 	var watching sync.WaitGroup
 	for i := range watchers {
 		node := fmt.Sprint(i % changes)

@@ -90,6 +90,7 @@ func TestWatchResumesOnAnotherMember(t *testing.T) {
 
 func TestProgressKeepsAQuietWatchAheadOfCompaction(t *testing.T) {
 	c, other := rig.Start(t)
+	rig.NeedsProgress(t, c) // Without it, a quiet watch gets only etcd's periodic marks.
 	link, cfg := rig.OwnLink(t, c)
 	w := rig.WatchInBackground(t, rig.Open(t, cfg), "/quiet/", store.WatchOptions{})
 	rig.Set(t, other, "/busy", "1")
@@ -103,7 +104,8 @@ func TestProgressKeepsAQuietWatchAheadOfCompaction(t *testing.T) {
 }
 
 func TestWatchCanResumeFromEveryMark(t *testing.T) {
-	_, s := rig.Start(t)
+	c, s := rig.Start(t)
+	rig.NeedsProgress(t, c) // Without it, a quiet watch gets only etcd's periodic marks.
 	w := rig.WatchInBackground(t, s, "/w/", store.WatchOptions{})
 	var marks, written []int64
 	for range 3 {

@@ -163,10 +163,22 @@ func OlderThan(t *testing.T, c *etcdtest.Cluster, minor, patch int) bool {
 	return slices.Compare(has[:], []int{minor, patch}) < 0
 }
 
+// TellsProgress is false for the versions that modrev does not ask for a watch's progress.
+func TellsProgress(t *testing.T, c *etcdtest.Cluster) bool {
+	t.Helper()
+	return !OlderThan(t, c, 5, 22)
+}
+
+// Nests is false for the versions that are too old for shared revisions and nested writes.
+func Nests(t *testing.T, c *etcdtest.Cluster) bool {
+	t.Helper()
+	return !OlderThan(t, c, 5, 33)
+}
+
 // NeedsProgress skips a test on the versions that modrev does not ask for a watch's progress.
 func NeedsProgress(t *testing.T, c *etcdtest.Cluster) {
 	t.Helper()
-	if OlderThan(t, c, 5, 22) {
+	if !TellsProgress(t, c) {
 		t.Skip("this version is not asked for progress")
 	}
 }
@@ -174,7 +186,7 @@ func NeedsProgress(t *testing.T, c *etcdtest.Cluster) {
 // NeedsNesting skips a test on the versions that are too old for shared revisions and nested writes.
 func NeedsNesting(t *testing.T, c *etcdtest.Cluster) {
 	t.Helper()
-	if OlderThan(t, c, 5, 33) {
+	if !Nests(t, c) {
 		t.Skip("this version is not sent nested writes")
 	}
 }
@@ -182,7 +194,7 @@ func NeedsNesting(t *testing.T, c *etcdtest.Cluster) {
 // OpenSharing returns a Store that shares revisions, if the cluster's version allows that.
 func OpenSharing(t *testing.T, c *etcdtest.Cluster, cfg clientv3.Config) *store.Store {
 	t.Helper()
-	if OlderThan(t, c, 5, 33) {
+	if !Nests(t, c) {
 		return Open(t, cfg)
 	}
 	return Open(t, cfg, store.WithSharedRevisions())

@@ -3,6 +3,7 @@ package rig
 import (
 	"context"
 	"errors"
+	"os"
 	"runtime/debug"
 	"slices"
 	"strings"
@@ -46,8 +47,15 @@ func GetTogether(t *testing.T, spy *Spy, s *store.Store, keys []string) []error 
 	return errs
 }
 
+// IsProbe reports whether request is the read with which modrev probes a member of an older etcd.
+// Store.Revision sends the same one, so on the embedded etcd no request is taken for a probe.
+func IsProbe(request any) bool {
+	r, ok := request.(*pb.RangeRequest)
+	return ok && r.GetCountOnly() && string(r.Key) == "\x00" && len(r.RangeEnd) == 0 && os.Getenv("ETCDTEST_BINARY") != ""
+}
+
 // Spy watches the unary calls of a real connection, and can delay the replies
-// to key-value calls.
+// to key-value calls. It ignores the reads of probes.
 type Spy struct {
 	mu      sync.Mutex
 	calls   map[string]int // by the last part of the method
@@ -67,6 +75,9 @@ func SpyOn(cfg clientv3.Config) (*Spy, clientv3.Config) {
 
 func (s *Spy) intercept(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, next grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 	err := next(ctx, method, request, reply, cc, opts...)
+	if IsProbe(request) {
+		return err
+	}
 	s.mu.Lock()
 	s.calls[method[strings.LastIndex(method, "/")+1:]]++
 	if r, ok := reply.(*pb.RangeResponse); ok {
