@@ -1,6 +1,7 @@
 package fault
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -44,11 +45,19 @@ var byMessage = func() map[string]Error {
 	return table
 }()
 
+// untranslated holds the errors that Snapshot, before etcd 3.6, sends as its auth package words them.
+var untranslated = map[string]error{
+	"auth: invalid auth token":        rpctypes.ErrGRPCInvalidAuthToken,
+	"auth: user name is empty":        rpctypes.ErrGRPCUserEmpty,
+	"auth: revision in header is old": rpctypes.ErrGRPCAuthOldRevision,
+}
+
 // Classify says what err, the non-nil result of one attempt under ctx, means.
 func Classify(ctx context.Context, err error) *Error {
 	if e, ok := errors.AsType[*Error](err); ok {
 		return e
 	}
+	err = cmp.Or(untranslated[rpctypes.ErrorDesc(err)], err)
 	message := rpctypes.ErrorDesc(err)
 	e, known := byMessage[message]
 	if !known {
