@@ -114,8 +114,8 @@ func TestEachMethodAnswersAsOnEtcdsClientWithoutAQuorum(t *testing.T) {
 	peer, ours := rig.EtcdClient(t, cfg), rig.NewClient(t, cfg)
 	require.NoError(t, rig.Second(ours.Put(t.Context(), "k", "")))
 	names, lacksMethods := methodNames(), rig.OlderThan(t, c, 7, 0)
-	if rig.OlderThan(t, c, 5, 0) { // Sync needs no quorum there, and would lead the other calls to the healthy members.
-		names = slices.DeleteFunc(names, func(name string) bool { return name == "Sync" })
+	if rig.OlderThan(t, c, 5, 0) { // 3.4 lists its members without a quorum, which is a documented difference.
+		names = slices.DeleteFunc(names, func(name string) bool { return name == "Sync" || name == "MemberList" })
 	}
 	c.Members()[0].Isolate()
 	rig.Eventually(t, "it has no leader", func() bool {
