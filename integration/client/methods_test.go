@@ -132,12 +132,11 @@ func TestEachMethodAnswersAsOnEtcdsClientWithoutAQuorum(t *testing.T) {
 				}
 				results[n] = callMethod(ctx, []*clientv3.Client{peer, ours, late}[n], names[i])
 			})
-			// If the server sees the deadline pass a moment before the client does, gRPC words the error differently.
-			if strings.Contains(strings.Join(results[:], ""), "RST_STREAM") {
-				for _, result := range results {
-					assert.Contains(t, strings.ToLower(result), "deadline", names[i])
+			// On either client, the type of this error depends on whether the server sees the deadline pass first.
+			for n, result := range results {
+				if strings.Contains(result, "DeadlineExceeded") || strings.HasSuffix(result, context.DeadlineExceeded.Error()) {
+					results[n] = "the deadline passed"
 				}
-				continue
 			}
 			if lacksMethods && strings.Contains(results[0], "Unimplemented") {
 				continue // An older version refuses a method that it lacks at once, but ours wait for a leader first.
