@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/modrev-kv/modrev/internal/conn"
+	"github.com/modrev-kv/modrev/internal/fault"
 )
 
 // script stands where the connection would be. The test says what arrives, in an
@@ -307,5 +308,25 @@ func TestOldVersionIsAskedForProgressOnlyByAProgram(t *testing.T) {
 		assert.Len(t, w.progress, 1)
 		w.mark(12) // ahead of the events, as that version may
 		assert.EqualValues(t, 5, relay.watches[0].next)
+	})
+}
+
+// clientv3 drops what its caller has yet to read when it is told that a watch was cancelled.
+func TestCompactedWatchIsReportedCancelledOnlyWhenItsCallerCancels(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := newScript(10)
+		relay := s.hub.Relay(t.Context(), &Handovers{}, nil)
+		relay.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CreateRequest{CreateRequest: &pb.WatchCreateRequest{Key: []byte("k"), StartRevision: 5}}})
+		s.confirm(10)
+		relay.mu.Lock()
+		w := relay.watches[0]
+		w.onResponse(&pb.WatchResponse{Header: at(10), Canceled: true, CompactRevision: 8})
+		w.feed.stream.fail(fault.Unavailable("the connection broke"))
+		relay.mu.Unlock()
+		require.Len(t, relay.unread, 2)
+
+		relay.Send(&pb.WatchRequest{RequestUnion: &pb.WatchRequest_CancelRequest{CancelRequest: &pb.WatchCancelRequest{}}})
+		require.Len(t, relay.unread, 3)
+		assert.True(t, relay.unread[2].Canceled)
 	})
 }

@@ -27,6 +27,7 @@ type relayedWatch struct {
 	fragments []*pb.WatchResponse // held back until the last has come, since the feed may fail before
 	owed      bool                // the caller has asked for progress, and has had no answer
 	over      bool                // it has been compacted or cancelled, and is not resumed
+	cancelled bool                // the caller has cancelled it, and awaits the confirmation
 }
 
 func (w *relayedWatch) start(class class) {
@@ -37,7 +38,7 @@ func (w *relayedWatch) start(class class) {
 }
 
 func (w *relayedWatch) cancel() {
-	if w.over = true; w.feed.stream != nil && w.feed.created {
+	if w.over, w.cancelled = true, true; w.feed.stream != nil && w.feed.created {
 		w.feed.stream.cancelInEtcd(w.feed.id)
 		return
 	}
@@ -127,8 +128,9 @@ func (w *relayedWatch) onFailure(err error) {
 	othersGoOn := errors.Is(err, rpctypes.ErrNoLeader) && r.hasOpenStream()
 	switch {
 	case r.ctx.Err() != nil:
-	case w.over:
+	case w.cancelled:
 		w.onResponse(&pb.WatchResponse{Header: w.header, Canceled: true})
+	case w.over: // it was compacted, and to call it cancelled now would make clientv3 drop that news
 	case fault.IsTransient(err) || othersGoOn:
 		r.hub.metrics.Count(r.ctx, telemetry.WatchRestart)
 		time.AfterFunc(w.retries.pause(err), func() {
