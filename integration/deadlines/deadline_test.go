@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/integration/internal/rig"
@@ -59,12 +60,15 @@ func TestCallsAvoidALeaderThatIsFarAway(t *testing.T) {
 	rig.Slow(t)
 	c, _ := rig.StartThree(t)
 	var streak atomic.Int64
-	s := rig.Open(t, rig.Intercept(c.Config(), func(method, target string, call func() error) error {
-		if method == pb.KV_Range_FullMethodName && streak.Add(1) > 0 && strings.HasSuffix(target, rig.Address(c.Members()[0])) {
-			streak.Store(0)
-		}
-		return call()
-	}))
+	cfg := c.Config()
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainUnaryInterceptor(
+		func(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, next grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+			if method == pb.KV_Range_FullMethodName && !rig.IsProbe(request) && streak.Add(1) > 0 && strings.HasSuffix(cc.Target(), rig.Address(c.Members()[0])) {
+				streak.Store(0)
+			}
+			return next(ctx, method, request, reply, cc, opts...)
+		}))
+	s := rig.Open(t, cfg)
 	c.Members()[0].Link().SetLatency(300 * time.Millisecond)
 	rig.Eventually(t, "Gets go to the followers", func() bool {
 		rig.Get(t, s, "k")
