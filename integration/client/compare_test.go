@@ -182,7 +182,7 @@ func (s *side) describe(reply proto.Message, err error) string {
 func blurInnerHeaders(t *pb.TxnResponse, revision int64) {
 	for _, op := range t.GetResponses() {
 		blurInnerHeaders(op.GetResponseTxn(), revision)
-		if h := cmp.Or(op.GetResponseRange().GetHeader(), op.GetResponsePut().GetHeader(), op.GetResponseDeleteRange().GetHeader()); h.GetRevision() == revision-1 {
+		if h := cmp.Or(op.GetResponseRange().GetHeader(), op.GetResponsePut().GetHeader(), op.GetResponseDeleteRange().GetHeader()); h != nil && h.Revision == revision-1 {
 			h.Revision = revision
 		}
 	}
