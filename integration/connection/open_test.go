@@ -173,7 +173,11 @@ func TestChangedPasswordFailsWithoutLooping(t *testing.T) {
 	after := rig.Set(t, s, "/app/k", "v")
 	_, err := root.UserChangePassword(t.Context(), cfg.Username, cfg.Password)
 	require.NoError(t, err)
-	assert.Equal(t, after, rig.WatchInBackground(t, s, "/app/", store.WatchOptions{AfterRevision: after - 1}).Next(t).Revision)
+	for changes, err := range s.Watch(t.Context(), "/app/", store.WatchOptions{AfterRevision: after - 1}) {
+		require.NoError(t, err)
+		assert.Equal(t, after, changes.Revision)
+		break // a watch that went on could sign in too, and be counted below
+	}
 
 	_, err = root.UserChangePassword(t.Context(), cfg.Username, "another")
 	require.NoError(t, err)

@@ -54,7 +54,7 @@ func TestWritesRideOutTheLossOfTheLeader(t *testing.T) {
 			for name := range writers {
 				results[name] = map[string]error{}
 			}
-			for i, tick := 0, time.Tick(10*time.Millisecond); i < 400; i++ {
+			for i, tick := 0, time.Tick(10*time.Millisecond); i < 600; i++ {
 				if <-tick; i == 100 {
 					running.Go(func() { fault.strike(c.Members()[0]) })
 				}

@@ -28,7 +28,9 @@ func (t traffic) unary() bool { return t.use != core.Scans && t.kind != core.Str
 // unaryTraffic classifies a unary call by its request and its ReplySize and Patient options.
 func unaryTraffic(method string, request any, opts []grpc.CallOption) traffic {
 	switch r := request.(type) {
-	case *pb.StatusRequest, *pb.LeaseLeasesRequest, *pb.MoveLeaderRequest, *pb.DowngradeRequest:
+	case *pb.StatusRequest, *pb.LeaseLeasesRequest:
+		return traffic{kind: core.Local, toLeader: true, resendable: true}
+	case *pb.MoveLeaderRequest, *pb.DowngradeRequest:
 		return traffic{kind: core.Local, toLeader: true}
 	case *pb.AuthenticateRequest:
 		return traffic{kind: core.SmallRead, signIn: true}

@@ -1,7 +1,6 @@
 package fault
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -57,8 +56,10 @@ func Classify(ctx context.Context, err error) *Error {
 	if e, ok := errors.AsType[*Error](err); ok {
 		return e
 	}
-	err = cmp.Or(untranslated[rpctypes.ErrorDesc(err)], err)
 	message := rpctypes.ErrorDesc(err)
+	if translated, ok := untranslated[message]; ok {
+		err, message = translated, rpctypes.ErrorDesc(translated)
+	}
 	e, known := byMessage[message]
 	if !known {
 		e = byCode(status.Code(err), message)

@@ -59,7 +59,10 @@ func (f *sharedFeed) end(reason func(*subscriber) error) {
 	}
 }
 
-func (f *sharedFeed) onFailure(err error) { f.end(func(*subscriber) error { return err }) }
+func (f *sharedFeed) onFailure(err error) {
+	f.topic.refused = f.topic.refused || f.class == live && !fault.IsTransient(err)
+	f.end(func(*subscriber) error { return err })
+}
 
 func (f *sharedFeed) onResponse(reply *pb.WatchResponse) {
 	switch {
@@ -73,7 +76,6 @@ func (f *sharedFeed) onResponse(reply *pb.WatchResponse) {
 	case reply.Canceled && reply.CancelReason == "" && !reply.Created:
 		f.onFailure(fault.Unavailable("the server cancelled the watch"))
 	case reply.Canceled:
-		f.topic.refused = f.topic.refused || f.class == live
 		f.onFailure(fault.WatchRefusal(reply.CancelReason))
 	case reply.Created:
 		f.onCreated(reply.Header.GetRevision())

@@ -41,7 +41,7 @@ type Call struct {
 	Unary           bool
 	ViaLeader       bool      // it is no write, but like one it is lost if the leader is
 	Patient         bool      // it is a write whose caller would rather wait than not know
-	Resendable      bool      // that write applies at most once, though a second copy may not learn its outcome
+	Resendable      bool      // it is a patient write that applies at most once, or a Local call that is cheap to repeat
 	Began, Deadline time.Time // Deadline is zero if there is none
 }
 
@@ -95,7 +95,7 @@ func (c *Core) shouldMove(conn *Conn, call Call, now time.Time) bool {
 		halfGone := !call.Deadline.IsZero() && now.Sub(call.Began) > call.Deadline.Sub(now)
 		return silence == silent || halfGone
 	case Local:
-		return silence == silent && !conn.leaderless
+		return (silence == silent || call.Resendable) && !conn.leaderless
 	default:
 		return silence == silent
 	}

@@ -21,9 +21,12 @@ func TestSilentMemberLosesItsCallsCheapestFirst(t *testing.T) {
 	main, bulk, streams := n.links[0], w.dial(n, Bulk), w.dial(n, Streams)
 	get, write := w.call(main, SmallRead, 0), w.call(main, Write, 0)
 	hurried, list, watch := w.call(bulk, LargeRead, 2*time.Second), w.call(bulk, LargeRead, 0), w.call(streams, Stream, 0)
+	status := w.call(main, Local, 0)
+	status.Resendable = true
 	n.frozen = true
 
 	assert.Less(t, w.until(time.Minute, get.ended), 700*ms)
+	assert.True(t, status.ended())
 	assert.Equal(t, "m2m3", w.usable())
 	assert.False(t, hurried.ended())
 	assert.Less(t, w.until(time.Minute, hurried.ended), 800*ms)
