@@ -77,7 +77,7 @@ soak: ## deeper simulations, the comparisons with etcd's client on SEEDS fresh s
 	done
 
 fuzz: ## each fuzz target for FUZZ
-	for package in ./internal/read ./internal/conn ./internal/object ./store/mirror; do \
+	for package in ./internal/wire ./internal/conn ./internal/object ./store/mirror; do \
 		for target in $$(go test $$package -list '^Fuzz' | grep '^Fuzz'); do \
 			go test $$package -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZ) || exit 1; \
 		done; \

@@ -100,8 +100,8 @@ func (call *call) newStream(desc *grpc.StreamDesc, method string, opts []grpc.Ca
 // withDefaults adds the call options that dial has given the connection, since gRPC applies those
 // above the interceptors.
 func (call *call) withDefaults(opts []grpc.CallOption) []grpc.CallOption {
-	all := make([]grpc.CallOption, 0, len(opts)+4)
-	all = append(append(all, call.conn.member.cluster.limits...), opts...)
+	all := make([]grpc.CallOption, 0, len(opts)+5)
+	all = append(append(all, call.conn.member.cluster.options...), opts...)
 	if all = append(all, neverWait); call.Unary {
 		all = append(all, grpc.Peer(&call.peer))
 	}

@@ -37,6 +37,7 @@ import (
 
 	"github.com/modrev-kv/modrev/internal/conn/core"
 	"github.com/modrev-kv/modrev/internal/fault"
+	"github.com/modrev-kv/modrev/internal/wire"
 )
 
 // defaultDialTimeout bounds Await when nothing else does.
@@ -48,7 +49,7 @@ const defaultDialTimeout = 10 * time.Second
 // on its way to etcd.
 type Cluster struct {
 	cfg     clientv3.Config
-	limits  []grpc.CallOption // on the sizes of messages
+	options []grpc.CallOption // the defaults of every call
 	log     *logger
 	session session
 	history History
@@ -84,7 +85,7 @@ func New(cfg clientv3.Config, login LoginFunc, log *slog.Logger) (*Cluster, erro
 	c := &Cluster{cfg: cfg, log: startLogger(log), resolving: map[string]bool{}, wake: make(chan struct{}, 1)}
 	c.reviewed, c.synced = make(chan struct{}), make(chan struct{})
 	send, receive := MessageLimits(cfg)
-	c.limits = []grpc.CallOption{grpc.MaxCallSendMsgSize(send), grpc.MaxCallRecvMsgSize(receive)}
+	c.options = []grpc.CallOption{wire.Codec, grpc.MaxCallSendMsgSize(send), grpc.MaxCallRecvMsgSize(receive)}
 	c.session.init(cfg, login)
 	c.route.Store(&route{changed: make(chan struct{})}) // a probe may end before the first review has published one
 	c.ctx, c.stop = context.WithCancel(context.Background())

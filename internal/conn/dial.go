@@ -45,7 +45,7 @@ func dial(c *conn) (*grpc.ClientConn, error) {
 	opts := []grpc.DialOption{
 		grpc.WithTransportCredentials(meteredCredentials{transport, &c.meter, &m.streamLimit}),
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: max(cfg.DialTimeout, minConnectTimeout)}),
-		grpc.WithDefaultCallOptions(m.cluster.limits...),
+		grpc.WithDefaultCallOptions(m.cluster.options...),
 	}
 	// Where large and small messages mix, gRPC sizes the windows to the link, so
 	// that little queues ahead of a small one. Elsewhere a wide, fixed window
