@@ -27,14 +27,11 @@ import (
 // it, so that each caller should send its own.
 var ErrSendAlone = errors.New("the request cannot be shared")
 
-// errApart tells a queued caller that Plan has left its request out, so it must send it alone.
-var errApart = errors.New("the request goes apart")
-
 // Queues batches requests of type Q that are answered by an R. It has a separate queue for each
-// conn.Scope. It holds one entry for each blocked caller, and no more.
+// conn.Scope. It keeps a batch only for as long as some caller is blocked on it.
 type Queues[Q, R any] struct {
-	// Plan returns a function that is shown the queued requests in order, and
-	// says what becomes of each.
+	// Plan is called for each new batch. It returns a function that is offered requests as they
+	// arrive, and says whether each goes into that batch.
 	Plan func() func(Q) Placement
 	// Send makes one attempt. It returns one reply for each request, or an
 	// error for all, which may be ErrSendAlone.
@@ -53,20 +50,21 @@ type Queues[Q, R any] struct {
 
 	mu      sync.Mutex // guards all queues
 	byScope map[conn.Scope]*queue[Q, R]
-	spare   sync.Pool // of calls that have been answered
 }
 
 // queue has the calls of one scope. It is dropped when the last of them returns, unless the
 // scope has no metadata, as is so for most calls: what that queue has learnt of etcd's pace is worth keeping.
 type queue[Q, R any] struct {
 	*Queues[Q, R]
-	scope   conn.Scope
-	callers int // that are in Do; not counted down for a scope without metadata
-	screen  screen
-	pace    pace
-	waiting []*call[Q, R] // oldest first
-	timer   *time.Timer
-	timerAt time.Time // when the timer fires; zero if it is not set
+	scope    conn.Scope
+	callers  int // that are in Do; not counted down for a scope without metadata
+	screen   screen
+	pace     pace
+	waiting  []*batch[Q, R] // that have not left, oldest first
+	queued   int            // calls in them
+	lastSize int            // of the last batch that left, which is the best guess at the size of the next
+	timer    *time.Timer
+	timerAt  time.Time // when the timer fires; zero if it is not set
 }
 
 // Placement says what becomes of a queued request.
@@ -79,21 +77,25 @@ const (
 	Alone               // its caller sends it, now
 )
 
+// batch is a shared request. Queues.mu guards it until it leaves.
+type batch[Q, R any] struct {
+	place   func(Q) Placement // from Plan
+	began   time.Time
+	calls   []call[Q, R]
+	callers int                // that still wait for it
+	cancel  context.CancelFunc // nil until it leaves
+
+	// done is closed once err and the replies are set. Closing one channel is cheaper than sending
+	// on one for each caller.
+	done chan struct{}
+	err  error
+}
+
+// call is one caller's part of a batch. It is cleared if the caller withdraws before the batch leaves.
 type call[Q, R any] struct {
 	ctx     context.Context
 	request Q
-	queued  time.Time
-	flight  *flight // nil until sent; guarded by Queues.mu
-
-	done  chan struct{} // gets a value once reply or err is set
-	reply R
-	err   error
-}
-
-// flight is a shared request, which lasts while anyone waits for it.
-type flight struct {
-	callers int // guarded by Queues.mu
-	cancel  context.CancelFunc
+	reply   R
 }
 
 // Do makes one attempt at request, in a batch or alone.
@@ -103,7 +105,7 @@ func (qs *Queues[Q, R]) Do(ctx context.Context, request Q) (reply R, err error) 
 		defer q.leave()
 	}
 	// There are three ways to go: alone because etcd might refuse the request, alone because
-	// waiting would gain nothing, or into the queue. A queued request may yet be handed back.
+	// waiting would gain nothing, or into the queue, which may yet hand it back.
 	screened := q.screen.active(now)
 	switch {
 	case screened && !q.screen.passes(qs.Touches(request)):
@@ -114,8 +116,9 @@ func (qs *Queues[Q, R]) Do(ctx context.Context, request Q) (reply R, err error) 
 		defer func() { q.end(1, now, err) }()
 	default:
 		qs.mu.Unlock()
-		reply, err = q.join(ctx, request)
-		if screened = errors.Is(err, ErrSendAlone); !screened && !errors.Is(err, errApart) {
+		var joined bool
+		reply, joined, err = q.join(ctx, request, now)
+		if screened = errors.Is(err, ErrSendAlone); joined && !screened {
 			return reply, err
 		}
 	}
@@ -166,65 +169,89 @@ func (q *queue[Q, R]) end(calls int, sent time.Time, err error) {
 	q.dispatch(now)
 }
 
-// join queues request, and waits for its reply.
-func (q *queue[Q, R]) join(ctx context.Context, request Q) (reply R, err error) {
+// join puts request into a batch, and waits for its reply. It reports false if Plan has left the
+// request out, so that the caller must send it alone.
+func (q *queue[Q, R]) join(ctx context.Context, request Q, now time.Time) (reply R, joined bool, _ error) {
 	if err := ctx.Err(); err != nil {
-		return reply, fault.Classify(ctx, err).Unsent()
+		return reply, true, fault.Classify(ctx, err).Unsent()
 	}
 	if q.Queued != nil {
 		q.Queued(request)
 	}
-	c, reused := q.spare.Get().(*call[Q, R])
-	if !reused {
-		c = &call[Q, R]{done: make(chan struct{}, 1)}
-	}
-	c.ctx, c.request, c.queued = ctx, request, time.Now()
 	q.mu.Lock()
-	q.waiting = append(q.waiting, c)
-	q.dispatch(c.queued)
+	b := q.batchFor(request, now)
+	if b == nil {
+		q.mu.Unlock()
+		return reply, false, nil
+	}
+	i := len(b.calls)
+	b.calls = append(b.calls, call[Q, R]{ctx: ctx, request: request})
+	b.callers++
+	q.queued++
+	q.dispatch(now)
 	q.mu.Unlock()
 
 	select {
-	case <-c.done:
-		reply, err = c.reply, c.err
-		*c = call[Q, R]{done: c.done}
-		q.spare.Put(c)
-		return reply, err
+	case <-b.done:
+		return b.calls[i].reply, true, b.err
 	case <-ctx.Done():
-		return reply, q.withdraw(c)
+		return reply, true, q.withdraw(b, i, fault.Classify(ctx, ctx.Err()))
 	}
 }
 
-// withdraw returns the error for a call whose context has ended. A call that is still queued is
-// removed, and was certainly not sent. One that has left may yet be applied, and its batch is
-// cancelled only when no caller waits for it any more.
-func (q *queue[Q, R]) withdraw(c *call[Q, R]) error {
-	failure := fault.Classify(c.ctx, c.ctx.Err())
+// batchFor returns the oldest waiting batch that takes request, or a new one. It returns nil if
+// request must go alone. The caller holds mu.
+func (q *queue[Q, R]) batchFor(request Q, now time.Time) *batch[Q, R] {
+	for _, b := range q.waiting {
+		switch b.place(request) {
+		case InBatch:
+			return b
+		case Alone:
+			return nil
+		case NextBatch:
+		}
+	}
+	b := &batch[Q, R]{place: q.Plan(), began: now, calls: make([]call[Q, R], 0, q.lastSize), done: make(chan struct{})}
+	if b.place(request) != InBatch {
+		return nil
+	}
+	q.waiting = append(q.waiting, b)
+	return b
+}
+
+// withdraw returns the error for the ith call of b, whose context has ended with failure. If b has
+// not left, the call is taken out, and was certainly not sent. Otherwise it may yet be applied, and b
+// is cancelled only when no caller waits for it any more.
+func (q *queue[Q, R]) withdraw(b *batch[Q, R], i int, failure *fault.Error) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if c.flight == nil {
-		if i := slices.Index(q.waiting, c); i >= 0 {
-			q.waiting = slices.Delete(q.waiting, i, i+1)
+	b.callers--
+	if b.cancel != nil {
+		if b.callers == 0 {
+			b.cancel()
 		}
-		return failure.Unsent()
+		return failure
 	}
-	c.flight.callers--
-	if c.flight.callers == 0 {
-		c.flight.cancel()
+	b.calls[i] = call[Q, R]{}
+	if q.queued--; b.callers == 0 {
+		q.waiting = slices.DeleteFunc(q.waiting, func(other *batch[Q, R]) bool { return other == b })
 	}
-	return failure
+	return failure.Unsent()
 }
 
-// dispatch sends what should leave now, and sets the timer for the rest. The
-// caller holds mu.
+// dispatch sends the batches that should leave now, and sets the timer for the rest. The caller holds mu.
 func (q *queue[Q, R]) dispatch(now time.Time) {
 	for len(q.waiting) > 0 {
-		due := q.waiting[0].queued.Add(q.pace.wait(len(q.waiting), q.CallCost, now))
-		if due.After(now) {
-			q.setTimer(due, now)
+		b := q.waiting[0]
+		if wait := q.pace.wait(q.queued, q.CallCost, now); wait > 0 && b.began.Add(wait).After(now) {
+			q.setTimer(b.began.Add(wait), now)
 			return
 		}
-		q.sendBatch(now)
+		q.waiting, q.queued, q.lastSize = slices.Delete(q.waiting, 0, 1), q.queued-b.callers, b.callers
+		q.pace.sent(b.callers, now)
+		var ctx context.Context
+		ctx, b.cancel = context.WithCancel(context.Background())
+		go q.send(ctx, b, now)
 	}
 }
 
@@ -247,59 +274,25 @@ func (q *queue[Q, R]) onTimer() {
 	q.dispatch(time.Now())
 }
 
-// sendBatch starts one batch of the waiting calls, as Plan places them. It always takes at least
-// one call from the queue, so dispatch's loop ends. The caller holds mu.
-func (q *queue[Q, R]) sendBatch(now time.Time) {
-	calls := make([]*call[Q, R], 0, min(len(q.waiting), DefaultOps))
-	place, left := q.Plan(), q.waiting[:0]
-	for i, c := range q.waiting {
-		if len(calls) == DefaultOps {
-			left = append(left, q.waiting[i:]...)
-			break
-		}
-		switch placement := place(c.request); {
-		case placement == InBatch:
-			calls = append(calls, c)
-		case placement == NextBatch && len(calls) > 0:
-			left = append(left, c)
-		default:
-			c.err = errApart
-			c.done <- struct{}{}
+// send makes one attempt at b, and wakes its callers.
+func (q *queue[Q, R]) send(ctx context.Context, b *batch[Q, R], sent time.Time) {
+	defer b.cancel()
+	calls, requests := make([]*call[Q, R], 0, len(b.calls)), make([]Q, 0, len(b.calls))
+	for i := range b.calls {
+		if c := &b.calls[i]; c.ctx != nil {
+			calls, requests = append(calls, c), append(requests, c.request)
 		}
 	}
-	clear(q.waiting[len(left):])
-	q.waiting = left
-	if len(calls) == 0 {
-		return
-	}
-	ctx, cancel := context.WithCancel(context.Background())
-	f := &flight{callers: len(calls), cancel: cancel}
-	for _, c := range calls {
-		c.flight = f
-	}
-	q.pace.sent(len(calls), now)
-	go func() {
-		defer cancel()
-		q.send(ctx, calls, now)
-	}()
-}
-
-func (q *queue[Q, R]) send(ctx context.Context, calls []*call[Q, R], sent time.Time) {
 	ctx, cancel := WithLatestDeadline(ctx, calls, func(c *call[Q, R]) context.Context { return c.ctx })
 	defer cancel()
-	requests := make([]Q, len(calls))
-	for i, c := range calls {
-		requests[i] = c.request
-	}
 	replies, err := q.Send(withFirstSampledSpan(conn.InScopeOf(calls[0].ctx, ctx), calls), requests)
-	q.end(len(calls), sent, err)
-	for i, c := range calls {
-		if err == nil {
+	if b.err = err; err == nil {
+		for i, c := range calls {
 			c.reply = replies[i]
 		}
-		c.err = err
-		c.done <- struct{}{}
 	}
+	q.end(len(calls), sent, err)
+	close(b.done)
 }
 
 // WithLatestDeadline returns a context for work that callers share. It has the

@@ -32,7 +32,15 @@ type server struct {
 func newServer(roundTrip time.Duration) *server {
 	s := &server{roundTrip: roundTrip}
 	s.queue.Send, s.queue.SendAlone, s.queue.CallCost = s.serve, s.alone, 15*time.Microsecond
-	s.queue.Plan = func() func(int) Placement { return func(int) Placement { return InBatch } }
+	s.queue.Plan = func() func(int) Placement {
+		room := DefaultOps
+		return func(int) Placement {
+			if room--; room < 0 {
+				return NextBatch
+			}
+			return InBatch
+		}
+	}
 	return s
 }
 

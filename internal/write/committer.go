@@ -111,11 +111,6 @@ type Options struct {
 // sent again after that.
 func (c *Committer) Do(ctx context.Context, body *pb.TxnRequest, opts Options) (*pb.TxnResponse, error) {
 	w := &write{Options: opts, body: body}
-	for key := range writtenKeys(body) {
-		if opts.Group != nil {
-			w.groups = append(w.groups, opts.Group(string(key)))
-		}
-	}
 	s := state{body: body, receipt: c.slots != nil && !opts.Bare}
 	w.Patient = w.Patient && !s.receipt // reading the receipt is quicker than waiting
 	reply, err := c.run(ctx, w, s)
@@ -129,10 +124,13 @@ func (c *Committer) Do(ctx context.Context, body *pb.TxnRequest, opts Options) (
 type write struct {
 	Options
 	body   *pb.TxnRequest
-	groups []string // of the keys that it writes
-	copied bool     // it has had to queue, and no longer points to its caller's memory
-	values *[]byte  // holds the copies of its values
-	bytes  int      // at least what body takes on the wire; set if it may share
+	copied bool    // it has had to queue, and no longer points to its caller's memory
+	values *[]byte // holds the copies of its values
+
+	// These are set only if it may share.
+	bytes int // at least what body takes on the wire
+	footprint
+	hashes [3]uint64 // room for the footprint of a write of one key
 }
 
 // run makes attempts at w until decide says to stop, w is vetoed or the time is up. It then counts

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"iter"
 	"math"
 	"slices"
 	"strings"
@@ -99,16 +98,6 @@ func check(r txn.Request) error {
 		}
 	}
 	return nil
-}
-
-// writtenKeys yields the first key of each put and delete in t, in either branch.
-func writtenKeys(t *pb.TxnRequest) iter.Seq[[]byte] {
-	return func(yield func([]byte) bool) {
-		rpc.EachOp(t, func(op *pb.RequestOp) bool {
-			key := rpc.WrittenKey(op)
-			return key == nil || yield(key)
-		})
-	}
 }
 
 func onlyDeletes(t *pb.TxnRequest) bool {

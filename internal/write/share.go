@@ -66,17 +66,24 @@ func (s *sharer) sendAlone(ctx context.Context, w *write) (answer, error) {
 	return s.send(ctx, w.body, s.receipts, patience(w)...)
 }
 
-// measure sets w.bytes, and reports whether w is simple enough for a batch: it has no key ranges,
-// no nested transactions and no reads of a past revision.
+// measure sets w's size and footprint, and reports whether w is simple enough for a batch: it has no
+// key ranges, no nested transactions and no reads of a past revision.
 func (w *write) measure() (plain bool) {
 	const overhead = 32 // the tags, lengths and numbers around a key
-	w.bytes, plain = 0, true
+	w.bytes, w.footprint, plain = 0, footprint{w.hashes[0:0:1], w.hashes[1:1:2], w.hashes[2:2:3]}, true
 	for _, c := range w.body.Compare {
 		w.bytes, plain = w.bytes+len(c.Key)+len(c.GetValue())+overhead, plain && len(c.RangeEnd) == 0
+		w.add(c.Key, false)
 	}
 	return rpc.EachOp(w.body, func(op *pb.RequestOp) bool {
-		read := op.GetRequestRange()
-		w.bytes += len(read.GetKey()) + len(rpc.WrittenKey(op)) + len(op.GetRequestPut().GetValue()) + overhead
+		read, key := op.GetRequestRange(), rpc.WrittenKey(op)
+		if key != nil && w.Group != nil {
+			w.groups = append(w.groups, maphash.String(seed, w.Group(string(key))))
+		} else if key == nil {
+			key = read.GetKey()
+		}
+		w.add(key, read == nil)
+		w.bytes += len(key) + len(op.GetRequestPut().GetValue()) + overhead
 		return op.GetRequestTxn() == nil && len(read.GetRangeEnd())+len(op.GetRequestDeleteRange().GetRangeEnd()) == 0 && read.GetRevision() == 0
 	}) && plain
 }
@@ -106,27 +113,14 @@ func (w *write) ownValues() {
 	})
 }
 
-// eachKey calls visit with each key that w compares, reads or writes. It stops and returns false if
-// visit returns false.
-func (w *write) eachKey(visit func(key []byte, writes bool) bool) bool {
-	return !slices.ContainsFunc(w.body.Compare, func(c *pb.Compare) bool { return !visit(c.Key, false) }) &&
-		rpc.EachOp(w.body, func(op *pb.RequestOp) bool {
-			if key := rpc.WrittenKey(op); key != nil {
-				return visit(key, true)
-			}
-			return visit(op.GetRequestRange().GetKey(), false)
-		})
-}
-
 // touches names the keys and leases that w uses, for batch.Queues.Touches.
 func (w *write) touches() (names []string) {
-	w.eachKey(func(key []byte, _ bool) bool {
-		names = append(names, string(key))
-		return true
-	})
+	for _, c := range w.body.Compare {
+		names = append(names, string(c.Key))
+	}
 	rpc.EachOp(w.body, func(op *pb.RequestOp) bool {
-		if id := op.GetRequestPut().GetLease(); id != 0 {
-			names = append(names, batch.LeaseName(id))
+		if names = append(names, string(spanOf(op).Key)); op.GetRequestPut().GetLease() != 0 {
+			names = append(names, batch.LeaseName(op.GetRequestPut().Lease))
 		}
 		return true
 	})
@@ -137,18 +131,17 @@ func (w *write) touches() (names []string) {
 func (s *sharer) plan() func(*write) batch.Placement {
 	maxOps, maxBytes := s.ops.Get(batch.DefaultOps), s.bytes.Get(maxSharedBytes)
 	total := s.sizeOf(nil)
-	var groups []string // that are in the batch
-	inBatch := func(group string) bool { return slices.Contains(groups, group) }
-	claimed := claims{}
+	var all footprint
 	return func(w *write) batch.Placement {
 		grown := total.plus(w)
-		if grown.ops() > maxOps || grown.bytes > maxBytes || slices.ContainsFunc(w.groups, inBatch) {
+		if grown.ops() > maxOps || grown.bytes > maxBytes || intersect(w.groups, all.groups) {
 			return batch.NextBatch
 		}
-		if !claimed.admit(w) {
+		if w.clashes(&all) {
 			return batch.Alone // waiting would let a hot key through one write at a time
 		}
-		total, groups = grown, append(groups, w.groups...)
+		total = grown
+		all = footprint{append(all.touched, w.touched...), append(all.written, w.written...), append(all.groups, w.groups...)}
 		return batch.InBatch
 	}
 }
@@ -187,13 +180,13 @@ func (s *sharer) sendBatch(ctx context.Context, children []*write) ([]answer, er
 // transaction, so queueing them would only delay them.
 type recentGroups struct {
 	mu     sync.Mutex
-	last   string
+	last   uint64
 	streak int
 }
 
 // allSame takes note of a write's groups, and reports whether the last few
 // writes all began with the same one.
-func (r *recentGroups) allSame(groups []string) bool {
+func (r *recentGroups) allSame(groups []uint64) bool {
 	const few = 16
 	if len(groups) == 0 {
 		return false
@@ -229,21 +222,29 @@ func (b batchSize) plus(w *write) batchSize {
 // many operations as its parent has left over, so the longest list in any child is added.
 func (b batchSize) ops() int { return b.children + b.widest }
 
-// claims holds the keys that a batch touches, and whether it writes each. Every comparison sees the
-// state before the whole batch, so no child may write a key that another touches. Keys are held by
-// their hashes, since a collision does no more than keep two writes apart.
-type claims map[uint64]bool
+// footprint holds the keys that one write or a whole batch touches, and their groups. They are held
+// by their hashes, since a collision does no more than keep two writes apart.
+type footprint struct{ touched, written, groups []uint64 }
 
-var claimSeed = maphash.MakeSeed()
+var seed = maphash.MakeSeed()
 
-// admit claims w's keys unless they clash.
-func (c claims) admit(w *write) bool {
-	return w.eachKey(func(key []byte, writes bool) bool {
-		written, touched := c[maphash.Bytes(claimSeed, key)]
-		return !written && (!touched || !writes)
-	}) && w.eachKey(func(key []byte, writes bool) bool {
-		hash := maphash.Bytes(claimSeed, key)
-		c[hash] = c[hash] || writes
-		return true
-	})
+// add takes note of a key that is compared, read or written.
+func (f *footprint) add(key []byte, written bool) {
+	hash := maphash.Bytes(seed, key)
+	if !slices.Contains(f.touched, hash) {
+		f.touched = append(f.touched, hash)
+	}
+	if written {
+		f.written = append(f.written, hash)
+	}
+}
+
+// clashes reports whether either of f and other writes a key that the other touches. Two such writes
+// cannot be in one batch, since every comparison sees the state before the whole batch.
+func (f *footprint) clashes(other *footprint) bool {
+	return intersect(f.written, other.touched) || intersect(f.touched, other.written)
+}
+
+func intersect(few, many []uint64) bool {
+	return slices.ContainsFunc(few, func(hash uint64) bool { return slices.Contains(many, hash) })
 }

@@ -17,12 +17,20 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
+// childOf returns a write whose key is in the first of groups. It also writes a key in each of the others.
 func childOf(key, guard string, size int, groups ...string) *write {
 	r := txn.Request{Writes: []txn.Write{{Key: key, Value: make([]byte, size)}}}
+	groupOf := map[string]string{key: key}
+	for i, group := range groups {
+		if i > 0 {
+			r.Writes = append(r.Writes, txn.Write{Key: key + group})
+		}
+		groupOf[r.Writes[i].Key] = group
+	}
 	if guard != "" {
 		r.Guards = []txn.Guard{{Key: guard}}
 	}
-	w := &write{body: &encode(r).TxnRequest, groups: groups}
+	w := &write{body: &encode(r).TxnRequest, Options: Options{Group: func(key string) string { return groupOf[key] }}}
 	w.measure()
 	return w
 }
