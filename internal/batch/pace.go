@@ -72,7 +72,9 @@ func (p *pace) roundTrip() time.Duration { return min(p.quickest[0], p.quickest[
 // wait returns how long the oldest call may stay in a queue that holds queued calls. callCost is
 // about what etcd spends on one call in a batch.
 func (p *pace) wait(queued int, callCost time.Duration, now time.Time) time.Duration {
-	if p.requests < minInFlight {
+	// A second request is worth sending at once only with nearly half of the callers in it. If the first
+	// callers to return from a batch took its place, the others would queue behind a tiny request.
+	if p.requests == 0 || p.requests < minInFlight && 9*queued >= 4*p.crowd {
 		return 0
 	}
 	roundTrip := p.roundTrip()

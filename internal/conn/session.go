@@ -140,7 +140,9 @@ func (c *Cluster) DropToken() { c.session.drop(c.session.token.Load()) }
 // has no leader refuses at once, which leaves the outcome certain.
 func withToken(ctx context.Context, token *string, requireLeader bool) context.Context {
 	md, ok := metadata.FromOutgoingContext(ctx)
-	if !ok {
+	if !ok && !requireLeader && (token == nil || *token == "") {
+		return metadata.NewOutgoingContext(ctx, onlyVersion)
+	} else if !ok {
 		md = metadata.MD{}
 	}
 	md[rpctypes.MetadataClientAPIVersionKey] = apiVersion
@@ -155,6 +157,9 @@ func withToken(ctx context.Context, token *string, requireLeader bool) context.C
 }
 
 var apiVersion, hasLeader = []string{version.APIVersion}, []string{rpctypes.MetadataHasLeader}
+
+// onlyVersion is the metadata of most calls. They can share it, since gRPC hands out only copies.
+var onlyVersion = metadata.MD{rpctypes.MetadataClientAPIVersionKey: apiVersion}
 
 // RequiresLeader reports whether the caller used clientv3.WithRequireLeader.
 func RequiresLeader(ctx context.Context) bool {

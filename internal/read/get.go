@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"hash/maphash"
+	"slices"
+	"sync"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -160,27 +162,37 @@ func (g *Getter) read(ctx context.Context, lookups []lookup, opts ...grpc.CallOp
 	return g.readInTxn(ctx, lookups, opts...)
 }
 
-// txnOf returns a transaction that reads lookups. It allocates the operations in one block, since
-// separately they would be a quarter of all that a shared Get allocates.
-func txnOf(lookups []lookup) *pb.TxnRequest {
-	ops := make([]struct {
+// reads is a read-only transaction in reusable memory. Made afresh, it would be a fifth of all that a
+// batched Get allocates.
+type reads struct {
+	pb.TxnRequest
+	ops [batch.DefaultOps]struct {
 		op      pb.RequestOp
 		kind    pb.RequestOp_RequestRange
 		request pb.RangeRequest
-	}, len(lookups))
-	request := &pb.TxnRequest{Success: make([]*pb.RequestOp, len(lookups))}
-	for i, l := range lookups {
-		o := &ops[i]
-		o.request.Key, o.request.Revision, o.request.Serializable = []byte(l.key), l.revision, l.local
-		o.kind.RequestRange, o.op.Request, request.Success[i] = &o.request, &o.kind, &o.op
 	}
-	return request
+	keys []byte
+}
+
+var spareReads = sync.Pool{New: func() any { return &reads{} }}
+
+// set makes r the transaction that reads lookups.
+func (r *reads) set(lookups []lookup) {
+	r.Success, r.keys = r.Success[:0], r.keys[:0]
+	for i, l := range lookups {
+		o, start := &r.ops[i], len(r.keys)
+		r.keys = append(r.keys, l.key...)
+		o.request = pb.RangeRequest{Key: slices.Clip(r.keys[start:]), Revision: l.revision, Serializable: l.local}
+		o.kind.RequestRange, o.op.Request, r.Success = &o.request, &o.kind, append(r.Success, &o.op)
+	}
 }
 
 // readInTxn reads lookups in one transaction. If the server refuses its size or its form, readInTxn
 // lowers the limit on keys for later ones.
 func (g *Getter) readInTxn(ctx context.Context, lookups []lookup, opts ...grpc.CallOption) ([]Entry, error) {
-	reply, err := g.kv.Txn(ctx, txnOf(lookups), opts...)
+	request := spareReads.Get().(*reads)
+	request.set(lookups)
+	reply, err := g.kv.Txn(ctx, &request.TxnRequest, opts...)
 	if err == nil && len(reply.Responses) != len(lookups) {
 		err = &fault.Error{Class: fault.ErrInvalid, Cause: errors.New("the reply is incomplete")}
 	}
@@ -193,6 +205,7 @@ func (g *Getter) readInTxn(ctx context.Context, lookups []lookup, opts ...grpc.C
 	if err != nil {
 		return nil, err
 	}
+	spareReads.Put(request) // after an error, an interceptor may still be reading it
 	entries := make([]Entry, len(lookups))
 	for i, r := range reply.Responses {
 		entries[i] = Entry{KV: rpc.Found(r.GetResponseRange()), Header: reply.Header}

@@ -113,9 +113,12 @@ func (c *Committer) Do(ctx context.Context, body *pb.TxnRequest, opts Options) (
 	w := &write{Options: opts, body: body}
 	s := state{body: body, receipt: c.slots != nil && !opts.Bare}
 	w.Patient = w.Patient && !s.receipt // reading the receipt is quicker than waiting
+	if w.Share {
+		w.child = newChild(body, w.Options)
+	}
 	reply, err := c.run(ctx, w, s)
-	if w.values != nil && err == nil { // after an error, a batch may still be reading them
-		valueBuffers.Put(w.values)
+	if w.child != nil && err == nil { // after an error, a batch may still be reading it
+		w.child.recycle()
 	}
 	return reply, err
 }
@@ -123,14 +126,8 @@ func (c *Committer) Do(ctx context.Context, body *pb.TxnRequest, opts Options) (
 // write is one call to Do.
 type write struct {
 	Options
-	body   *pb.TxnRequest
-	copied bool    // it has had to queue, and no longer points to its caller's memory
-	values *[]byte // holds the copies of its values
-
-	// These are set only if it may share.
-	bytes int // at least what body takes on the wire
-	footprint
-	hashes [3]uint64 // room for the footprint of a write of one key
+	body  *pb.TxnRequest
+	child *child // nil unless it may share
 }
 
 // run makes attempts at w until decide says to stop, w is vetoed or the time is up. It then counts
@@ -173,11 +170,11 @@ func (c *Committer) attempt(ctx context.Context, w *write, s state) (*pb.TxnResp
 	var err error
 	switch share := w.Share && c.nests(); {
 	case share && !s.receipt && onlyDeletes(w.body):
-		a, err = c.deletes.commit(ctx, w)
+		a, err = c.deletes.commit(ctx, w.child)
 	case share && s.receipt == c.puts.receipts:
-		a, err = c.puts.commit(ctx, w)
+		a, err = c.puts.commit(ctx, w.child)
 	default:
-		a, err = c.send(ctx, w.body, s.receipt, append(patience(w), w.CallOptions...)...)
+		a, err = c.send(ctx, w.body, s.receipt, append(patience(w.Patient, w.body), w.CallOptions...)...)
 	}
 	if err != nil || a.reply != nil {
 		return a.reply, err
@@ -188,11 +185,10 @@ func (c *Committer) attempt(ctx context.Context, w *write, s state) (*pb.TxnResp
 	return rebuild(ctx, c.kv, w.body, a)
 }
 
-// patience returns the call option, if any, for a request that carries writes.
-func patience(writes ...*write) []grpc.CallOption {
-	if !slices.ContainsFunc(writes, func(w *write) bool { return w.Patient }) {
+// patience returns the call option, if any, for a request that carries bodies.
+func patience(patient bool, bodies ...*pb.TxnRequest) []grpc.CallOption {
+	if !patient {
 		return nil
 	}
-	mustStay := func(w *write) bool { return w.Patient && !conn.AppliesAtMostOnce(w.body) }
-	return []grpc.CallOption{conn.Patient{Resendable: !slices.ContainsFunc(writes, mustStay)}}
+	return []grpc.CallOption{conn.Patient{Resendable: !slices.ContainsFunc(bodies, func(t *pb.TxnRequest) bool { return !conn.AppliesAtMostOnce(t) })}}
 }

@@ -3,21 +3,17 @@ package write
 import (
 	"context"
 	"errors"
-	"hash/maphash"
 	"math"
-	"slices"
 	"sync"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/modrev-kv/modrev/internal/batch"
 	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
 const (
@@ -36,7 +32,7 @@ const (
 type sharer struct {
 	*Committer
 	receipts   bool
-	queue      batch.Queues[*write, answer]
+	queue      batch.Queues[*child, answer]
 	ops, bytes batch.Limit // etcd's limits on a transaction, as its refusals have shown them
 	recent     recentGroups
 }
@@ -44,16 +40,16 @@ type sharer struct {
 func newSharer(c *Committer, receipts bool) *sharer {
 	s := &sharer{Committer: c, receipts: receipts}
 	s.queue.Plan, s.queue.Send, s.queue.SendAlone, s.queue.CallCost = s.plan, s.sendBatch, s.sendAlone, sharedWriteCost
-	s.queue.Queued, s.queue.Touches = (*write).ownValues, (*write).touches
+	s.queue.Queued, s.queue.Touches = (*child).ownValues, (*child).touches
 	return s
 }
 
 // commit makes one attempt at w, in a batch or alone.
-func (s *sharer) commit(ctx context.Context, w *write) (answer, error) {
+func (s *sharer) commit(ctx context.Context, w *child) (answer, error) {
 	// A write goes alone if its keys cannot be checked against the others', or if it would fill
 	// much of a batch. Sharing saves next to nothing on a large write, and would delay the small
 	// ones.
-	if !w.measure() || w.bytes >= min(conn.LargeBytes, s.bytes.Get(maxSharedBytes)/2) || s.sizeOf(nil).plus(w).ops() >= s.ops.Get(batch.DefaultOps) {
+	if !w.simple || w.bytes >= min(conn.LargeBytes, s.bytes.Get(maxSharedBytes)/2) || s.sizeOf(nil).plus(w).ops() >= s.ops.Get(batch.DefaultOps) {
 		return s.sendAlone(ctx, w)
 	}
 	if s.recent.allSame(w.groups) {
@@ -62,77 +58,16 @@ func (s *sharer) commit(ctx context.Context, w *write) (answer, error) {
 	return s.queue.Do(ctx, w)
 }
 
-func (s *sharer) sendAlone(ctx context.Context, w *write) (answer, error) {
-	return s.send(ctx, w.body, s.receipts, patience(w)...)
-}
-
-// measure sets w's size and footprint, and reports whether w is simple enough for a batch: it has no
-// key ranges, no nested transactions and no reads of a past revision.
-func (w *write) measure() (plain bool) {
-	const overhead = 32 // the tags, lengths and numbers around a key
-	w.bytes, w.footprint, plain = 0, footprint{w.hashes[0:0:1], w.hashes[1:1:2], w.hashes[2:2:3]}, true
-	for _, c := range w.body.Compare {
-		w.bytes, plain = w.bytes+len(c.Key)+len(c.GetValue())+overhead, plain && len(c.RangeEnd) == 0
-		w.add(c.Key, false)
-	}
-	return rpc.EachOp(w.body, func(op *pb.RequestOp) bool {
-		read, key := op.GetRequestRange(), rpc.WrittenKey(op)
-		if key != nil && w.Group != nil {
-			w.groups = append(w.groups, maphash.String(seed, w.Group(string(key))))
-		} else if key == nil {
-			key = read.GetKey()
-		}
-		w.add(key, read == nil)
-		w.bytes += len(key) + len(op.GetRequestPut().GetValue()) + overhead
-		return op.GetRequestTxn() == nil && len(read.GetRangeEnd())+len(op.GetRequestDeleteRange().GetRangeEnd()) == 0 && read.GetRevision() == 0
-	}) && plain
-}
-
-var valueBuffers = sync.Pool{New: func() any { return new([]byte) }}
-
-// ownValues points w's puts at copies of their values. A caller whose context ends may reuse its
-// buffers at once, while the batch that has its write is still being sent. Of a borrowed
-// transaction that is true of the keys and comparisons too, so it is copied whole.
-func (w *write) ownValues() {
-	if w.copied {
-		return
-	}
-	if w.copied = true; w.borrowed {
-		w.body = proto.CloneOf(w.body)
-		return
-	}
-	w.values = valueBuffers.Get().(*[]byte)
-	*w.values = slices.Grow((*w.values)[:0], w.bytes)
-	rpc.EachOp(w.body, func(op *pb.RequestOp) bool {
-		if put := op.GetRequestPut(); put != nil {
-			start := len(*w.values)
-			*w.values = append(*w.values, put.Value...)
-			put.Value = (*w.values)[start:]
-		}
-		return true
-	})
-}
-
-// touches names the keys and leases that w uses, for batch.Queues.Touches.
-func (w *write) touches() (names []string) {
-	for _, c := range w.body.Compare {
-		names = append(names, string(c.Key))
-	}
-	rpc.EachOp(w.body, func(op *pb.RequestOp) bool {
-		if names = append(names, string(spanOf(op).Key)); op.GetRequestPut().GetLease() != 0 {
-			names = append(names, batch.LeaseName(op.GetRequestPut().Lease))
-		}
-		return true
-	})
-	return names
+func (s *sharer) sendAlone(ctx context.Context, w *child) (answer, error) {
+	return s.send(ctx, w.body, s.receipts, patience(w.patient, w.body)...)
 }
 
 // plan returns the function that fills one batch, for batch.Queues.Plan.
-func (s *sharer) plan() func(*write) batch.Placement {
+func (s *sharer) plan() func(*child) batch.Placement {
 	maxOps, maxBytes := s.ops.Get(batch.DefaultOps), s.bytes.Get(maxSharedBytes)
 	total := s.sizeOf(nil)
 	var all footprint
-	return func(w *write) batch.Placement {
+	return func(w *child) batch.Placement {
 		grown := total.plus(w)
 		if grown.ops() > maxOps || grown.bytes > maxBytes || intersect(w.groups, all.groups) {
 			return batch.NextBatch
@@ -148,14 +83,22 @@ func (s *sharer) plan() func(*write) batch.Placement {
 
 // sendBatch sends children in one transaction, and splits its answer among them. If etcd refuses
 // the whole, each caller is told to send its own write, which shows who was at fault.
-func (s *sharer) sendBatch(ctx context.Context, children []*write) ([]answer, error) {
+func (s *sharer) sendBatch(ctx context.Context, children []*child) ([]answer, error) {
 	s.metrics.Batch(ctx, "write", len(children))
-	parent := &pb.TxnRequest{Success: make([]*pb.RequestOp, len(children))}
-	// A reply that was too large for the client would cost everyone their verdict.
-	opts := append(patience(children...), grpc.MaxCallRecvMsgSize(math.MaxInt32))
-	for i, w := range children {
-		parent.Success[i] = rpc.TxnOp(w.body)
+	if w := children[0]; len(children) == 1 { // nesting would only cost etcd time
+		a, err := s.sendAlone(ctx, w)
+		return []answer{a}, err
 	}
+	parent := &pb.TxnRequest{Success: make([]*pb.RequestOp, len(children))}
+	var patient []*pb.TxnRequest
+	for i, w := range children {
+		w.op.Request, w.nested.RequestTxn, parent.Success[i] = &w.nested, w.body, &w.op
+		if w.patient {
+			patient = append(patient, w.body)
+		}
+	}
+	// A reply that was too large for the client would cost everyone their verdict.
+	opts := append(patience(len(patient) > 0, patient...), grpc.MaxCallRecvMsgSize(math.MaxInt32))
 	all, err := s.send(ctx, parent, s.receipts, opts...)
 	if err != nil {
 		failure := fault.Classify(ctx, err)
@@ -204,7 +147,7 @@ func (r *recentGroups) allSame(groups []uint64) bool {
 type batchSize struct{ children, widest, bytes int }
 
 // sizeOf returns the size of a batch of children. A receipt counts as one more child.
-func (s *sharer) sizeOf(children []*write) (size batchSize) {
+func (s *sharer) sizeOf(children []*child) (size batchSize) {
 	if s.receipts {
 		size.children = 1
 	}
@@ -214,37 +157,10 @@ func (s *sharer) sizeOf(children []*write) (size batchSize) {
 	return size
 }
 
-func (b batchSize) plus(w *write) batchSize {
+func (b batchSize) plus(w *child) batchSize {
 	return batchSize{b.children + 1, max(b.widest, len(w.body.Compare), len(w.body.Success), len(w.body.Failure)), b.bytes + w.bytes}
 }
 
 // ops returns what the batch counts against --max-txn-ops. etcd allows a nested transaction only as
 // many operations as its parent has left over, so the longest list in any child is added.
 func (b batchSize) ops() int { return b.children + b.widest }
-
-// footprint holds the keys that one write or a whole batch touches, and their groups. They are held
-// by their hashes, since a collision does no more than keep two writes apart.
-type footprint struct{ touched, written, groups []uint64 }
-
-var seed = maphash.MakeSeed()
-
-// add takes note of a key that is compared, read or written.
-func (f *footprint) add(key []byte, written bool) {
-	hash := maphash.Bytes(seed, key)
-	if !slices.Contains(f.touched, hash) {
-		f.touched = append(f.touched, hash)
-	}
-	if written {
-		f.written = append(f.written, hash)
-	}
-}
-
-// clashes reports whether either of f and other writes a key that the other touches. Two such writes
-// cannot be in one batch, since every comparison sees the state before the whole batch.
-func (f *footprint) clashes(other *footprint) bool {
-	return intersect(f.written, other.touched) || intersect(f.touched, other.written)
-}
-
-func intersect(few, many []uint64) bool {
-	return slices.ContainsFunc(few, func(hash uint64) bool { return slices.Contains(many, hash) })
-}

@@ -18,7 +18,7 @@ func TestMain(m *testing.M) {
 }
 
 // childOf returns a write whose key is in the first of groups. It also writes a key in each of the others.
-func childOf(key, guard string, size int, groups ...string) *write {
+func childOf(key, guard string, size int, groups ...string) *child {
 	r := txn.Request{Writes: []txn.Write{{Key: key, Value: make([]byte, size)}}}
 	groupOf := map[string]string{key: key}
 	for i, group := range groups {
@@ -30,14 +30,12 @@ func childOf(key, guard string, size int, groups ...string) *write {
 	if guard != "" {
 		r.Guards = []txn.Guard{{Key: guard}}
 	}
-	w := &write{body: &encode(r).TxnRequest, Options: Options{Group: func(key string) string { return groupOf[key] }}}
-	w.measure()
-	return w
+	return newChild(&encode(r).TxnRequest, Options{Group: func(key string) string { return groupOf[key] }})
 }
 
 func TestWhatMayFollowInABatch(t *testing.T) {
 	for name, tc := range map[string]struct {
-		second *write
+		second *child
 		want   batch.Placement
 	}{
 		"another key":               {childOf("b", "", 1), batch.InBatch},

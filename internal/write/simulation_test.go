@@ -63,11 +63,11 @@ func simulate(ctx context.Context, run *model.Run, sc scenario, how setting) err
 	if how.shared {
 		// Each write goes in a batch, beside one that succeeds and one that loses.
 		for _, s := range []*sharer{c.puts, c.deletes} {
-			s.queue.SendAlone = func(ctx context.Context, w *write) (answer, error) {
-				sibling := func(key string, revision int64) *write {
-					return &write{body: &encode(txn.Request{Writes: []txn.Write{{Key: key, Delete: true, ExpectedRevision: revision}}}).TxnRequest}
+			s.queue.SendAlone = func(ctx context.Context, w *child) (answer, error) {
+				sibling := func(key string, revision int64) *child {
+					return &child{body: &encode(txn.Request{Writes: []txn.Write{{Key: key, Delete: true, ExpectedRevision: revision}}}).TxnRequest}
 				}
-				answers, err := s.sendBatch(ctx, []*write{sibling("absent", 0), w, sibling("other", 1)})
+				answers, err := s.sendBatch(ctx, []*child{sibling("absent", 0), w, sibling("other", 1)})
 				if errors.Is(err, batch.ErrSendAlone) {
 					return s.sendAlone(ctx, w)
 				} else if err != nil {
