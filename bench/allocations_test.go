@@ -1,30 +1,25 @@
 package bench
 
 import (
-	"context"
 	"fmt"
 	"runtime"
-	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
-	"google.golang.org/grpc"
 
+	"github.com/modrev-kv/modrev/internal/testkit/benchetcd"
 	"github.com/modrev-kv/modrev/store"
 )
 
 // TestAllocations is here because these tests run etcd in another process, whose allocations are not
 // counted. How calls fall into batches varies, so each request and each call has an allowance.
 func TestAllocations(t *testing.T) {
-	var requests atomic.Int64
-	cfg := startEtcd(t, 1)
-	cfg.DialOptions = append(cfg.DialOptions, grpc.WithUnaryInterceptor(
-		func(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, next grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-			requests.Add(1)
-			return next(ctx, method, request, reply, cc, opts...)
-		}))
+	etcd, err := benchetcd.Start(t.Context(), "", 1, 0)
+	require.NoError(t, err)
+	defer etcd.Close()
+	cfg := etcd.Config
 	plain, err := store.Open(t.Context(), cfg)
 	require.NoError(t, err)
 	defer func() { require.NoError(t, plain.Close()) }()
@@ -59,8 +54,9 @@ func TestAllocations(t *testing.T) {
 		{"batched Get", get, 256, 40, 180, 5},
 	} {
 		var before, after runtime.MemStats
+		var earlier float64
 		for range 2 { // the first round fills the pools
-			requests.Store(0)
+			earlier = etcd.Usage(t.Context()).Requests
 			runtime.ReadMemStats(&before)
 			var callers errgroup.Group
 			for caller := range work.callers {
@@ -74,9 +70,10 @@ func TestAllocations(t *testing.T) {
 			require.NoError(t, callers.Wait())
 			runtime.ReadMemStats(&after)
 		}
+		requests := int64(etcd.Usage(t.Context()).Requests - earlier)
 		calls, allocations := int64(work.callers*work.each), int64(after.Mallocs-before.Mallocs)
-		t.Logf("%s: %d allocations for %d calls in %d requests", work.name, allocations, calls, requests.Load())
-		assert.LessOrEqual(t, allocations, work.perRequest*requests.Load()+work.perCall*calls, work.name)
-		assert.Equal(t, work.callers > 1, requests.Load() < calls/2, "whether each %s has shared a request", work.name)
+		t.Logf("%s: %d allocations for %d calls in %d requests", work.name, allocations, calls, requests)
+		assert.LessOrEqual(t, allocations, work.perRequest*requests+work.perCall*calls, work.name)
+		assert.Equal(t, work.callers > 1, requests < calls/2, "whether each %s has shared a request", work.name)
 	}
 }

@@ -15,7 +15,7 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-func startEtcd(b testing.TB, members int) clientv3.Config {
+func startEtcd(b *testing.B, members int) clientv3.Config {
 	b.Helper()
 	etcd, err := benchetcd.Start(b.Context(), "", members, 0)
 	require.NoError(b, err)

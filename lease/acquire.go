@@ -21,7 +21,7 @@ import (
 func (r *Registry) Acquire(ctx context.Context, name, holder string, d time.Duration) (*Hold, error) {
 	var t tenure
 	var crowd crowd
-	err := conn.Unbounded.Repeat(ctx, func() (again bool, err error) {
+	err := conn.Unbounded.Retry(ctx, func() (again bool, err error) {
 		t, err = r.createWhenFree(ctx, name, holder, d, &crowd)
 		if err == nil {
 			if t.grant, err = r.store().Leases.Refresh(ctx, t.grant); err != nil {
@@ -103,14 +103,14 @@ const (
 // there are. A queue of keys, as in clientv3's Mutex, would be fair as well, but
 // a waiter that crashed would hold up the rest until its lease expired.
 type crowd struct {
-	window time.Duration // 0 until it has been beaten
-	holder string        // who took the lease last
-	hogged bool          // and the time before
+	window          time.Duration // 0 until it has been beaten
+	holder          string        // who took the lease last
+	sameHolderTwice bool          // and the time before
 }
 
 func (c *crowd) takenBy(tenure *mvccpb.KeyValue) {
 	l, _ := decodeRecord(tenure) // one that cannot be read has no holder
-	c.hogged, c.holder = l.Holder == c.holder, l.Holder
+	c.sameHolderTwice, c.holder = l.Holder == c.holder, l.Holder
 }
 
 // beaten takes note that another waiter was first. outrun says that this one had
@@ -125,7 +125,7 @@ func (c *crowd) beaten(outrun bool) {
 func (c *crowd) delay() time.Duration {
 	// A holder that comes straight back has not been beaten, so it never waits. It
 	// must be raced, though the less often the larger the crowd has proved.
-	if c.hogged && c.window > 0 && rand.N(c.window) < 3*shortestWindow {
+	if c.sameHolderTwice && c.window > 0 && rand.N(c.window) < 3*shortestWindow {
 		return 0
 	}
 	fraction := math.Log1p((largestCrowd-1)*rand.Float64()) / math.Log(largestCrowd)

@@ -28,16 +28,16 @@ import (
 // safe for concurrent use. A name is not empty and holds no slash.
 type Registry struct{ wiring }
 
-type wiring = hidden.Field[parts.Under]
+type wiring = hidden.Field[parts.Registry]
 
-func (r *Registry) store() *parts.Under { return hidden.Of(r) }
+func (r *Registry) store() *parts.Registry { return hidden.Of(r) }
 
 func (r *Registry) recordKey(name string) string { return r.store().Prefix + name + recordSuffix }
 func (r *Registry) tenureKey(name string) string { return r.store().Prefix + name + tenureSuffix }
 
 // commit goes without a receipt, since a tenure's own etcd lease settles its outcome.
 func (r *Registry) commit(ctx context.Context, request txn.Request) (txn.Result, error) {
-	return r.store().Committer.Commit(ctx, request, write.Options{Bare: true})
+	return r.store().Committer.Commit(ctx, request, write.Options{NoReceipt: true})
 }
 
 func annotate(verb, name string, err error) error {
@@ -217,7 +217,7 @@ func (r *Registry) renew(ctx context.Context, l Lease) (tenure, error) {
 	}
 	t := tenure{l, leasing.Grant{ID: s.etcdLease(), TTL: l.Duration, Sent: renewal.Sent}}
 	// RenewTime must not use up the time that the renewal has won.
-	ctx, cancel := context.WithTimeout(ctx, min(max(t.Duration/5, 400*time.Millisecond), conn.Patience))
+	ctx, cancel := context.WithTimeout(ctx, min(max(t.Duration/5, 400*time.Millisecond), conn.NoReplyTimeout))
 	defer cancel()
 	t.Lease, err = r.stamp(ctx, s, t.Lease)
 	return t, err
@@ -252,7 +252,7 @@ func (r *Registry) delete(ctx context.Context, name string) error {
 	remove := func(key string, kv *mvccpb.KeyValue) txn.Write {
 		return txn.Write{Key: key, Delete: true, ExpectedRevision: kv.GetModRevision()}
 	}
-	return conn.Bounded.Repeat(ctx, func() (again bool, _ error) {
+	return conn.Bounded.Retry(ctx, func() (again bool, _ error) {
 		s, err := r.read(ctx, name)
 		if err != nil {
 			return false, err

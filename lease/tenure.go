@@ -43,46 +43,46 @@ func (r *Registry) begin(ctx context.Context, s state, holder string, d time.Dur
 	id := grant.ID
 	r.store().Metrics.Count(ctx, telemetry.LeaseGrant)
 
-	claim := claim{Registry: r, lease: Lease{Name: s.name, Holder: holder, Duration: d, Key: r.tenureKey(s.name)}, etcdLease: id}
-	err = claim.install(ctx, s, allowed)
+	pending := pendingTenure{Registry: r, lease: Lease{Name: s.name, Holder: holder, Duration: d, Key: r.tenureKey(s.name)}, etcdLease: id}
+	err = pending.install(ctx, s, allowed)
 	if err == nil {
-		return tenure{claim.lease, leasing.Grant{ID: id, TTL: d, Sent: grant.Sent}}, nil
+		return tenure{pending.lease, leasing.Grant{ID: id, TTL: d, Sent: grant.Sent}}, nil
 	}
-	if claim.doubt.MayHaveApplied() && s.tenure != nil {
+	if pending.attempts.MaybeApplied() && s.tenure != nil {
 		// The new holder of a transfer may already be at work.
-		return tenure{}, claim.doubt.Qualify(err)
+		return tenure{}, pending.attempts.Qualify(err)
 	}
 	// Without its etcd lease, an attempt that is still on its way cannot be applied.
-	if r.discard(ctx, id) && !claim.leftRecord(ctx) {
+	if r.discard(ctx, id) && !pending.leftRecord(ctx) {
 		return tenure{}, err
 	}
-	return tenure{}, claim.doubt.Qualify(err)
+	return tenure{}, pending.attempts.Qualify(err)
 }
 
 // claim is a tenure that is being written.
-type claim struct {
+type pendingTenure struct {
 	*Registry
-	lease     Lease
-	etcdLease clientv3.LeaseID
-	doubt     conn.Doubt
-	doubted   int64 // the mod revision of the record that the first attempt of unknown outcome expected
+	lease         Lease
+	etcdLease     clientv3.LeaseID
+	attempts      conn.Attempts
+	firstExpected int64 // the mod revision of the record that the first attempt of unknown outcome expected
 }
 
 // leftRecord reports whether an attempt may have been applied. Its record would then
 // have outlived the tenure.
-func (c *claim) leftRecord(ctx context.Context) bool {
-	if !c.doubt.MayHaveApplied() {
+func (c *pendingTenure) leftRecord(ctx context.Context) bool {
+	if !c.attempts.MaybeApplied() {
 		return false
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), discardTimeout)
 	defer cancel()
 	s, err := c.read(ctx, c.lease.Name)
-	return err != nil || s.record.GetModRevision() != c.doubted
+	return err != nil || s.record.GetModRevision() != c.firstExpected
 }
 
 // install writes the tenure over s, or over a later state that allowed accepts.
-func (c *claim) install(ctx context.Context, s state, allowed func(state) error) error {
-	return conn.Bounded.Repeat(ctx, func() (again bool, err error) {
+func (c *pendingTenure) install(ctx context.Context, s state, allowed func(state) error) error {
+	return conn.Bounded.Retry(ctx, func() (again bool, err error) {
 		written, err := c.write(ctx, s)
 		if written || err != nil {
 			return false, err
@@ -104,7 +104,7 @@ func (c *claim) install(ctx context.Context, s state, allowed func(state) error)
 
 // write makes one commit over s. With neither success nor an error, a read must
 // tell what became of it.
-func (c *claim) write(ctx context.Context, s state) (written bool, _ error) {
+func (c *pendingTenure) write(ctx context.Context, s state) (written bool, _ error) {
 	l := &c.lease
 	l.Transitions = 0
 	if s.exists() {
@@ -126,9 +126,9 @@ func (c *claim) write(ctx context.Context, s state) (written bool, _ error) {
 	}})
 	l.Fence = result.Revision
 	unknown := errors.Is(err, ErrOutcomeUnknown)
-	if unknown && !c.doubt.MayHaveApplied() {
-		c.doubted = s.record.GetModRevision()
-		c.doubt.Add(fault.Classify(ctx, err))
+	if unknown && !c.attempts.MaybeApplied() {
+		c.firstExpected = s.record.GetModRevision()
+		c.attempts.Add(fault.Classify(ctx, err))
 	}
 	switch {
 	case errors.Is(err, txn.ErrLeaseNotFound):

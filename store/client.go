@@ -65,15 +65,40 @@ func NewClient(cfg clientv3.Config, opts ...Option) (*clientv3.Client, error) {
 
 // newClient makes a client on s, and sends the Store's warnings to its logger.
 func (s *Store) newClient(backend client.Backend) (*clientv3.Client, error) {
-	backend.Parts, backend.Open = s.parts, s.ctx
+	backend.Cluster, backend.Metrics, backend.Open = s.cluster, s.metrics, s.ctx
+	backend.Getter, backend.Scanner, backend.Committer, backend.Watches = s.getter, s.scanner, s.committer, s.watches
 	if cfg := &backend.Config; s.settings.log != nil && cfg.Logger == nil && cfg.LogConfig == nil {
 		cfg.Logger = zap.NewNop() // the program has said where it wants its warnings
 	}
 	c, err := client.New(backend)
 	if err == nil && s.warnings.SendTo(c) {
-		s.parts.Cluster.WarnAgain()
+		s.cluster.WarnAgain()
 	}
 	return c, err
+}
+
+// Client returns a new client as [NewClient] makes one, on this Store, so that a program can keep its
+// existing code and adopt the Store's calls one at a time. The two share their connections, their
+// options and their batches.
+//
+// Closing the client leaves the Store open, and closing the Store closes the client. The client's
+// SetEndpoints changes the Store's endpoints.
+func (s *Store) Client() (*clientv3.Client, error) {
+	c, err := s.attachClient(s.sharing())
+	return c, annotateCall("client", err)
+}
+
+// attachClient makes a client that does not own s.
+func (s *Store) attachClient(sharing write.Options) (*clientv3.Client, error) {
+	if s.ctx.Err() != nil {
+		return nil, ErrClosed
+	}
+	cfg := s.cfg
+	cfg.Endpoints, cfg.Context = s.cluster.Endpoints(), s.ctx
+	if cfg.MaxCallRecvMsgSize > 0 && cfg.MaxCallSendMsgSize > cfg.MaxCallRecvMsgSize {
+		cfg.MaxCallSendMsgSize = cfg.MaxCallRecvMsgSize // a Store takes such limits, and clientv3 does not
+	}
+	return s.newClient(client.Backend{Config: cfg, Sharing: sharing})
 }
 
 // Kubernetes returns a new client of etcd's Kubernetes type, which embeds one that is as
@@ -86,25 +111,16 @@ func (s *Store) newClient(backend client.Backend) (*clientv3.Client, error) {
 // After an attempt of unknown outcome a write returns success or an error, never a lost
 // comparison.
 func (s *Store) Kubernetes() (*kubernetes.Client, error) {
-	if s.ctx.Err() != nil {
-		return nil, annotateCall("kubernetes", ErrClosed)
-	}
-	cfg := s.cfg
-	cfg.Endpoints, cfg.Context = s.parts.Cluster.Endpoints(), s.ctx
-	if cfg.MaxCallRecvMsgSize > 0 && cfg.MaxCallSendMsgSize > cfg.MaxCallRecvMsgSize {
-		cfg.MaxCallSendMsgSize = cfg.MaxCallRecvMsgSize // a Store takes such limits, and clientv3 does not
-	}
 	// Its writes share a revision only across groups, which no watcher of one group can tell.
-	sharing := write.Options{Share: s.settings.group != nil, Group: s.settings.group}
-	c, err := s.newClient(client.Backend{Config: cfg, Sharing: sharing})
+	c, err := s.attachClient(write.Options{Share: s.settings.group != nil, Group: s.settings.group})
 	if err != nil {
 		return nil, annotateCall("kubernetes", err)
 	}
 	return client.Kubernetes(c), nil
 }
 
-// MarkUnknownOutcomes returns a context for the writes of a client from [NewClient] or
-// [Store.Kubernetes]. Under it, the error of a write that may have been applied
+// MarkUnknownOutcomes returns a context for the writes of a client from [NewClient],
+// [Store.Client] or [Store.Kubernetes]. Under it, the error of a write that may have been applied
 // is ErrOutcomeUnknown and wraps etcd's, so compare it with errors.Is.
 func MarkUnknownOutcomes(ctx context.Context) context.Context {
 	return client.MarkUnknownOutcomes(ctx)

@@ -23,7 +23,7 @@ func (s *Store) Compact(ctx context.Context, revision int64) error {
 	if revision <= 0 {
 		return annotateCall("compact", fault.Invalid("revision %d is not positive", revision))
 	}
-	_, err := s.parts.KV.Compact(ctx, &pb.CompactionRequest{Revision: revision})
+	_, err := s.kv.Compact(ctx, &pb.CompactionRequest{Revision: revision})
 	if errors.Is(err, ErrCompacted) {
 		return nil
 	}
@@ -47,7 +47,7 @@ func (s *Store) compactLoop() {
 		var err error
 		last, err = s.compactOnce(last)
 		if err != nil && s.ctx.Err() == nil {
-			s.parts.Log.Warn("compaction failed", "error", err)
+			s.log.Warn("compaction failed", "error", err)
 		}
 	}
 }
@@ -56,7 +56,7 @@ func (s *Store) compactLoop() {
 // has taken a turn since then.
 func (s *Store) compactOnce(last compactRound) (compactRound, error) {
 	key := []byte(compactKey)
-	reply, err := s.parts.KV.Txn(s.ctx, &pb.TxnRequest{
+	reply, err := s.kv.Txn(s.ctx, &pb.TxnRequest{
 		Compare: []*pb.Compare{{Key: key, Target: pb.Compare_VERSION, TargetUnion: &pb.Compare_Version{Version: last.version}}},
 		Success: []*pb.RequestOp{rpc.PutOp(&pb.PutRequest{Key: key, Value: strconv.AppendInt(nil, last.revision, 10)})},
 		Failure: []*pb.RequestOp{rpc.RangeOp(&pb.RangeRequest{Key: key})},

@@ -375,3 +375,54 @@ func ExampleTx_List() {
 	// /jobs/red/a
 	// <nil>
 }
+
+func ExampleStore_Client() {
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+
+	client, err := s.Client() // for the code that is written against clientv3
+	if err != nil {
+		log.Fatal(err)
+	}
+	if _, err := client.Put(ctx, "/pods/web", "v1"); err != nil {
+		log.Fatal(err)
+	}
+	got, err := s.Get(ctx, "/pods/web", store.GetOptions{})
+	fmt.Println(string(got.KV.GetValue()), err)
+	// Output: v1 <nil>
+}
+
+func ExampleStore_Register() {
+	ctx := context.Background()
+	etcd, err := etcdtest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer etcd.Close()
+	s, err := store.Open(ctx, etcd.Config())
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer s.Close()
+
+	registration, err := s.Register(ctx, "/services/web/a", []byte("10.0.0.1:80"), time.Minute)
+	if err != nil {
+		log.Fatal(err)
+	}
+	fmt.Println(registration.Err())
+	fmt.Println(registration.Close(ctx))
+	fmt.Println(s.Count(ctx, "/services/web/", store.CountOptions{}))
+	// Output:
+	// <nil>
+	// <nil>
+	// 0 <nil>
+}

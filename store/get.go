@@ -34,11 +34,11 @@ type GetManyResponse struct {
 // Get reads one key. An absent key is no error. Concurrent Gets may share a
 // request, but never one that was sent before they began.
 func (s *Store) Get(ctx context.Context, key string, opts GetOptions) (GetResponse, error) {
-	call := s.parts.Metrics.Begin("get")
+	call := s.metrics.Begin("get")
 	var entry read.Entry
 	err := cmp.Or(checkKey(key), fault.CheckRevision(opts.Revision))
 	if err == nil {
-		entry, err = s.parts.Getter.Get(ctx, key, opts.Revision)
+		entry, err = s.getter.Get(ctx, key, opts.Revision)
 	}
 	call.End(ctx, err)
 	if err != nil {
@@ -49,7 +49,7 @@ func (s *Store) Get(ctx context.Context, key string, opts GetOptions) (GetRespon
 
 // GetMany reads any number of keys at one revision.
 func (s *Store) GetMany(ctx context.Context, keys []string, opts GetOptions) (GetManyResponse, error) {
-	call := s.parts.Metrics.Begin("get_many")
+	call := s.metrics.Begin("get_many")
 	response, err := s.getMany(ctx, keys, opts.Revision)
 	call.End(ctx, err)
 	return response, annotateCall("get many", err)
@@ -68,25 +68,25 @@ func (s *Store) getMany(ctx context.Context, keys []string, revision int64) (Get
 		current, err := s.revision(ctx)
 		return GetManyResponse{Revision: current}, err
 	}
-	kvs, revision, err := s.parts.Getter.Many(ctx, keys, revision)
+	kvs, revision, err := s.getter.Many(ctx, keys, revision)
 	return GetManyResponse{Kvs: kvs, Revision: revision}, err
 }
 
 // Revision returns the cluster's current revision, linearizably.
 func (s *Store) Revision(ctx context.Context) (int64, error) {
-	call := s.parts.Metrics.Begin("revision")
+	call := s.metrics.Begin("revision")
 	revision, err := s.revision(ctx)
 	call.End(ctx, err)
 	return revision, annotateCall("revision", err)
 }
 
 func (s *Store) revision(ctx context.Context) (revision int64, err error) {
-	reply, err := s.parts.KV.Range(ctx, &pb.RangeRequest{Key: []byte{0}, CountOnly: true})
+	reply, err := s.kv.Range(ctx, &pb.RangeRequest{Key: []byte{0}, CountOnly: true})
 	if !errors.Is(err, ErrPermission) {
 		return reply.GetHeader().GetRevision(), err
 	}
 	// An empty nested transaction names no key, so any user may send it, and
 	// it goes through raft.
-	raised, err := s.parts.KV.Txn(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{rpc.TxnOp(&pb.TxnRequest{})}})
+	raised, err := s.kv.Txn(ctx, &pb.TxnRequest{Success: []*pb.RequestOp{rpc.TxnOp(&pb.TxnRequest{})}})
 	return raised.GetHeader().GetRevision(), err
 }

@@ -17,7 +17,7 @@ import (
 // Leases returns the named leases that are kept under prefix.
 func (s *Store) Leases(prefix string) *lease.Registry {
 	r := &lease.Registry{}
-	*hidden.Of(r) = parts.Under{Parts: s.parts, Prefix: prefix}
+	*hidden.Of(r) = parts.Registry{Prefix: prefix, KV: s.kv, Committer: s.committer, Leases: s.leases, Watches: s.watches, Metrics: s.metrics, Log: s.log}
 	return r
 }
 
@@ -27,17 +27,17 @@ func (s *Store) Leases(prefix string) *lease.Registry {
 func (s *Store) NewSession(ctx context.Context, ttl time.Duration) (*lease.Session, error) {
 	grant, err := s.grant(ctx, ttl)
 	if err == nil {
-		grant, err = s.parts.Leases.Refresh(ctx, grant)
+		grant, err = s.leases.Refresh(ctx, grant)
 	}
 	if err != nil {
 		return nil, annotateCall("new session", err)
 	}
-	s.parts.Metrics.Count(ctx, telemetry.LeaseGrant)
+	s.metrics.Count(ctx, telemetry.LeaseGrant)
 	session, name := &lease.Session{}, fmt.Sprintf("session %x", int64(grant.ID))
-	*hidden.Of(session) = s.parts.Leases.Keep(ctx, grant, func(err error) error { return annotateCall(name, err) }, func(loss error) {
+	*hidden.Of(session) = s.leases.Keep(ctx, grant, func(err error) error { return annotateCall(name, err) }, func(loss error) {
 		if loss != nil {
-			s.parts.Metrics.Count(context.WithoutCancel(ctx), telemetry.LeaseLoss)
-			s.parts.Log.Warn("session lost", "cause", loss)
+			s.metrics.Count(context.WithoutCancel(ctx), telemetry.LeaseLoss)
+			s.log.Warn("session lost", "cause", loss)
 		}
 	})
 	return session, nil
@@ -47,7 +47,7 @@ func (s *Store) grant(ctx context.Context, ttl time.Duration) (leasing.Grant, er
 	if err := leasing.CheckTTL(ttl); err != nil {
 		return leasing.Grant{}, err
 	}
-	return s.parts.Leases.Grant(ctx, ttl)
+	return s.leases.Grant(ctx, ttl)
 }
 
 // Grant returns a plain etcd lease, for PutOptions.LeaseID, that lasts at
@@ -62,19 +62,19 @@ func (s *Store) Grant(ctx context.Context, ttl time.Duration) (clientv3.LeaseID,
 // ErrLeaseNotFound. If grpc-proxy cannot renew it, the result is only the time
 // that it has left.
 func (s *Store) KeepAlive(ctx context.Context, id clientv3.LeaseID) (time.Duration, error) {
-	renewal, err := s.parts.Leases.Renew(ctx, id, 0)
+	renewal, err := s.leases.Renew(ctx, id, 0)
 	return renewal.TTL, annotateCall("keep alive", err)
 }
 
 // TimeToLive returns what is left of an etcd lease, rounded down to seconds,
 // or fails with ErrLeaseNotFound.
 func (s *Store) TimeToLive(ctx context.Context, id clientv3.LeaseID) (time.Duration, error) {
-	left, err := s.parts.Leases.TimeToLive(ctx, id)
+	left, err := s.leases.TimeToLive(ctx, id)
 	return left, annotateCall("time to live", err)
 }
 
 // Revoke ends an etcd lease and deletes its keys. A lease that is already gone
 // is no error.
 func (s *Store) Revoke(ctx context.Context, id clientv3.LeaseID) error {
-	return annotateCall("revoke", s.parts.Leases.Revoke(ctx, id))
+	return annotateCall("revoke", s.leases.Revoke(ctx, id))
 }

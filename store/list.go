@@ -40,11 +40,11 @@ type CountOptions struct {
 // List returns one page of the keys under prefix. If the revision of
 // opts.Continue has been compacted, the error is an *ExpiredTokenError.
 func (s *Store) List(ctx context.Context, prefix string, opts ListOptions) (ListResponse, error) {
-	call := s.parts.Metrics.Begin("list")
+	call := s.metrics.Begin("list")
 	var page read.Page
 	query, err := opts.query(prefix)
 	if err == nil {
-		page, err = s.parts.Scanner.Page(ctx, query, opts.Limit)
+		page, err = s.scanner.Page(ctx, query, opts.Limit)
 	}
 	call.End(ctx, err)
 	return opts.respond(prefix, page, err)
@@ -55,16 +55,16 @@ func (s *Store) List(ctx context.Context, prefix string, opts ListOptions) (List
 // the Limit, once the loop has taken 2 MiB the list is read up to 16 MiB ahead of it.
 func (s *Store) Pages(ctx context.Context, prefix string, opts ListOptions) iter.Seq2[ListResponse, error] {
 	return func(yield func(ListResponse, error) bool) {
-		call := s.parts.Metrics.Begin("list")
+		call := s.metrics.Begin("list")
 		query, err := opts.query(prefix)
 		if err != nil {
 			call.End(ctx, err)
 			yield(opts.respond(prefix, read.Page{}, err))
 			return
 		}
-		pages := s.parts.Scanner.Pieces(ctx, query)
+		pages := s.scanner.Pieces(ctx, query)
 		if opts.Limit > 0 {
-			pages = s.parts.Scanner.Pages(ctx, query, opts.Limit)
+			pages = s.scanner.Pages(ctx, query, opts.Limit)
 		}
 		opts := opts
 		for page, err := range pages {
@@ -74,7 +74,7 @@ func (s *Store) Pages(ctx context.Context, prefix string, opts ListOptions) iter
 			if !yield(response, err) {
 				return
 			}
-			call = s.parts.Metrics.Begin("list")
+			call = s.metrics.Begin("list")
 		}
 	}
 }
@@ -118,11 +118,11 @@ func (o ListOptions) respond(prefix string, page read.Page, err error) (ListResp
 
 // Count returns the number of keys under prefix.
 func (s *Store) Count(ctx context.Context, prefix string, opts CountOptions) (int64, error) {
-	call := s.parts.Metrics.Begin("count")
+	call := s.metrics.Begin("count")
 	var count int64
 	err := fault.CheckRevision(opts.Revision)
 	if err == nil {
-		count, err = s.parts.Scanner.Count(ctx, prefix, opts.Revision)
+		count, err = s.scanner.Count(ctx, prefix, opts.Revision)
 	}
 	call.End(ctx, err)
 	return count, annotate("count", prefix, err)

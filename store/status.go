@@ -56,7 +56,7 @@ type MemberStatus struct {
 // Status asks every member how it is, and waits 2 seconds at most, or half the
 // time to ctx's deadline. It fails only if ctx has ended or the Store is closed.
 func (s *Store) Status(ctx context.Context) (Status, error) {
-	reports, err := s.parts.Cluster.Reports(ctx)
+	reports, err := s.cluster.Reports(ctx)
 	if err != nil {
 		return Status{}, annotateCall("status", err)
 	}
@@ -70,7 +70,7 @@ func (s *Store) Status(ctx context.Context) (Status, error) {
 
 func (s *Store) credential() Credential {
 	switch cfg := s.cfg; {
-	case s.parts.Cluster.UsesToken():
+	case s.cluster.UsesToken():
 		return CredentialToken
 	case s.settings.login != nil, cfg.Username != "" && cfg.Password != "":
 		return CredentialPassword
@@ -113,8 +113,8 @@ func (s *Store) checkVersions(ctx context.Context) error {
 	} else if !s.cfg.RejectOldCluster {
 		return nil
 	}
-	if _, err := s.parts.Cluster.Reports(ctx); err != nil { // so that every member has told its version
+	if _, err := s.cluster.Reports(ctx); err != nil { // so that every member has told its version
 		return err
 	}
-	return s.parts.Cluster.Require(needed)
+	return s.cluster.Require(needed)
 }

@@ -44,13 +44,22 @@ import (
 // Store is a connection to one etcd cluster. It is safe for concurrent use.
 type Store struct {
 	wiring
-	parts      *parts.Parts // those in wiring
-	cfg        clientv3.Config
-	settings   settings
+	cfg      clientv3.Config
+	settings settings
+	log      *slog.Logger
+	warnings client.Warnings
+	metrics  *telemetry.Metrics
+
+	cluster    *conn.Cluster // makes one attempt at each call
+	kv         pb.KVClient   // retries a call where that is safe
+	getter     *read.Getter
+	scanner    *read.Scanner
+	watches    *watch.Hub
+	leases     *leasing.Leases
+	pool       *leasing.Pool
+	committer  *write.Committer
 	updater    *transact.Updater
 	transactor *transact.Transactor
-	pool       *leasing.Pool
-	warnings   client.Warnings
 
 	ctx       context.Context // ends when Close begins
 	stop      context.CancelFunc
@@ -59,7 +68,7 @@ type Store struct {
 	closeOnce sync.Once
 }
 
-type wiring = hidden.Field[parts.Parts]
+type wiring = hidden.Field[parts.Store]
 
 // Open connects to the cluster. It returns once a member has shown that it has
 // a quorum and has accepted the password, if there is one. It waits until ctx
@@ -87,7 +96,7 @@ func Open(ctx context.Context, cfg clientv3.Config, opts ...Option) (*Store, err
 // start waits for the cluster, unless the Store connects lazily. After an error the Store is closed.
 func (s *Store) start(ctx context.Context) (err error) {
 	if !s.settings.lazy {
-		if err = s.parts.Cluster.Await(ctx); err == nil {
+		if err = s.cluster.Await(ctx); err == nil {
 			err = s.checkVersions(ctx)
 		}
 	}
@@ -112,29 +121,39 @@ func newStore(cfg clientv3.Config, opts []Option) (*Store, error) {
 	if s.settings.sharedRevisions && s.settings.group != nil {
 		return nil, fault.Invalid("WithSharedRevisions excludes WithSharedRevisionsAcross")
 	}
-	log := slog.New(&s.warnings)
+	s.log = slog.New(&s.warnings)
 	if s.settings.log != nil {
-		log = slog.New(slog.NewMultiHandler(s.settings.log.Handler(), &s.warnings))
+		s.log = slog.New(slog.NewMultiHandler(s.settings.log.Handler(), &s.warnings))
 	}
-	cluster, err := conn.New(cfg, s.settings.login, log)
+	cluster, err := conn.New(cfg, s.settings.login, s.log)
 	if err != nil {
 		return nil, err
 	}
-	s.ctx, s.stop = context.WithCancel(context.Background())
-	p := hidden.Of(s)
-	p.Cluster, p.Log, p.Metrics = cluster, log, telemetry.New(s.settings.meters)
-	p.KV = pb.NewKVClient(conn.Retrying{ClientConnInterface: cluster})
-	p.Getter = read.NewGetter(cluster, p.Metrics, !s.settings.loneGets)
-	p.Scanner = read.NewScanner(p.KV, cluster.History(), cfg.MaxCallRecvMsgSize)
-	p.Watches = watch.NewHub(cluster, cluster.History(), p.Metrics)
-	p.Leases = leasing.New(cluster, cluster.Proxied, s.ctx.Done())
-	p.Committer = write.NewCommitter(write.Config{
-		Conn: cluster, Nests: cluster.Nests, Leases: p.Leases, ReceiptPrefix: s.settings.receiptPrefix, Metrics: p.Metrics, Log: log,
-	})
-	s.parts, s.unobserve = p, p.Metrics.ObserveMembers(cluster.Health)
-	s.pool, s.updater = leasing.NewPool(p.Leases, p.Metrics), transact.New(p.Getter, s.writeForUpdate, s.ctx.Done())
-	s.transactor = &transact.Transactor{Parts: p, Sharing: s.sharing(), UseLease: s.pool.Use, Nests: cluster.Nests}
+	s.assemble(cluster)
 	return s, nil
+}
+
+// assemble builds the rest of s on cluster.
+func (s *Store) assemble(cluster *conn.Cluster) {
+	s.ctx, s.stop = context.WithCancel(context.Background())
+	s.cluster, s.kv = cluster, pb.NewKVClient(conn.Retrying{ClientConnInterface: cluster})
+	s.metrics = telemetry.New(s.settings.meters)
+	s.unobserve = s.metrics.ObserveMembers(cluster.Health)
+
+	reuse := len(s.cfg.DialOptions) == 0 // which are the only way to install an interceptor
+	s.getter = read.NewGetter(cluster, s.metrics, read.GetterOptions{Batch: !s.settings.loneGets, Reuse: reuse})
+	s.scanner = read.NewScanner(s.kv, cluster.History(), s.cfg.MaxCallRecvMsgSize)
+	s.watches = watch.NewHub(cluster, cluster.History(), s.metrics)
+	s.leases = leasing.New(cluster, cluster.Proxied, s.ctx.Done())
+	s.pool = leasing.NewPool(s.leases, s.metrics)
+	s.committer = write.NewCommitter(write.Config{
+		Conn: cluster, Nests: cluster.Nests, Leases: s.leases, ReceiptPrefix: s.settings.receiptPrefix, Reuse: reuse, Metrics: s.metrics, Log: s.log,
+	})
+	s.updater = transact.New(s.getter, s.writeForUpdate, s.ctx.Done())
+	s.transactor = &transact.Transactor{
+		Getter: s.getter, KV: s.kv, Committer: s.committer, Sharing: s.sharing(), UseLease: s.pool.Use, Nests: cluster.Nests,
+	}
+	*hidden.Of(s) = parts.Store{Mirror: parts.Mirror{Cluster: cluster, KV: s.kv, Watches: s.watches}, Transactor: s.transactor}
 }
 
 // Close removes the Store's receipts and ends its calls, watches, Holds and
@@ -149,8 +168,8 @@ func (s *Store) shutDown() {
 	s.closeOnce.Do(func() {
 		s.stop()
 		s.unobserve()
-		s.parts.Committer.Close()
-		s.parts.Cluster.Close()
+		s.committer.Close()
+		s.cluster.Close()
 		s.workers.Wait()
 	})
 }

@@ -38,7 +38,7 @@ type TransactResponse struct {
 // that it only read included. A receipt and each range count as one, and the keys in its
 // ranges as up to 33.
 func (s *Store) Transact(ctx context.Context, change func(*Tx) error, opts TransactOptions) (TransactResponse, error) {
-	call := s.parts.Metrics.Begin("transact")
+	call := s.metrics.Begin("transact")
 	response, err := s.transact(ctx, change, opts)
 	call.End(ctx, err)
 	return TransactResponse(response), annotateCall("transact", err)

@@ -51,7 +51,7 @@ type UpdateResponse struct {
 // runs for 250 ms is overtaken. It may be handed what the last caller wrote, which
 // is a guess: its error or nil Edit stands only once a read has confirmed that.
 func (s *Store) Update(ctx context.Context, key string, change func(current *mvccpb.KeyValue) (*Edit, error), opts UpdateOptions) (UpdateResponse, error) {
-	call := s.parts.Metrics.Begin("update")
+	call := s.metrics.Begin("update")
 	err := checkKey(key)
 	if change == nil {
 		err = fault.Invalid("nil change function")

@@ -122,7 +122,7 @@ func (s *Store) wait(ctx context.Context, prefix string, exactKey bool, v view) 
 		}
 		var verdict error
 		w := watch.Watch{Range: watchRange(prefix, exactKey), After: revision}
-		err = s.parts.Watches.Run(ctx, w, func(revision int64, events []*mvccpb.Event) (more bool) {
+		err = s.watches.Run(ctx, w, func(revision int64, events []*mvccpb.Event) (more bool) {
 			seenAt = revision
 			v.apply(Changes{Revision: revision, Events: events})
 			var done bool

@@ -42,7 +42,7 @@ func (s *Store) Watch(ctx context.Context, prefix string, opts WatchOptions) ite
 		refusal = checkKey(w.Key)
 	}
 	if refusal == nil && w.After == 0 {
-		w.After, refusal = s.parts.Watches.Revision(ctx, w.Range)
+		w.After, refusal = s.watches.Revision(ctx, w.Range)
 	}
 	return func(yield func(Changes, error) bool) {
 		deliver := func(revision int64, events []*mvccpb.Event) bool {
@@ -50,7 +50,7 @@ func (s *Store) Watch(ctx context.Context, prefix string, opts WatchOptions) ite
 		}
 		err := refusal
 		if err == nil && (opts.AfterRevision != 0 || deliver(w.After, nil)) {
-			err = s.parts.Watches.Run(ctx, w, deliver)
+			err = s.watches.Run(ctx, w, deliver)
 		}
 		if err != nil {
 			yield(Changes{}, annotate("watch", prefix, err))
@@ -62,7 +62,7 @@ func (s *Store) Watch(ctx context.Context, prefix string, opts WatchOptions) ite
 // reached revision, where they would otherwise take up to 4 seconds. It does not
 // wait, and has no effect behind grpc-proxy or on etcd before 3.5.22 or 3.6.2.
 func (s *Store) RequestProgress(revision int64) {
-	s.parts.Watches.RequestProgress(watch.Marked, revision)
+	s.watches.RequestProgress(watch.Marked, revision)
 }
 
 func watchRange(prefix string, exactKey bool) watch.Range {

@@ -46,7 +46,7 @@ type DeleteResponse struct {
 // OptimisticPut writes key if its mod revision is expectedRevision; 0 means
 // that it must not exist. The package comment lists the four outcomes.
 func (s *Store) OptimisticPut(ctx context.Context, key string, value []byte, expectedRevision int64, opts PutOptions) (PutResponse, error) {
-	call := s.parts.Metrics.Begin("put")
+	call := s.metrics.Begin("put")
 	w := txn.Write{Key: key, Value: value, ExpectedRevision: expectedRevision, LeaseID: opts.LeaseID}
 	result, _, err := s.writeOne(ctx, w, opts.TTL, opts.Guards, opts.GetOnFailure, nil)
 	call.EndWrite(ctx, result.Succeeded, err)
@@ -56,7 +56,7 @@ func (s *Store) OptimisticPut(ctx context.Context, key string, value []byte, exp
 // OptimisticDelete deletes key if its mod revision is expectedRevision. With 0
 // it succeeds, and changes nothing, if the key is absent.
 func (s *Store) OptimisticDelete(ctx context.Context, key string, expectedRevision int64, opts DeleteOptions) (DeleteResponse, error) {
-	call := s.parts.Metrics.Begin("delete")
+	call := s.metrics.Begin("delete")
 	w := txn.Write{Key: key, Delete: true, ExpectedRevision: expectedRevision}
 	result, _, err := s.writeOne(ctx, w, 0, opts.Guards, opts.GetOnFailure, nil)
 	call.EndWrite(ctx, result.Succeeded, err)
@@ -66,8 +66,8 @@ func (s *Store) OptimisticDelete(ctx context.Context, key string, expectedRevisi
 // Commit applies several writes, all or nothing, at one revision. By default
 // etcd takes 128 writes and guards together, and a receipt counts as one.
 func (s *Store) Commit(ctx context.Context, request txn.Request) (txn.Result, error) {
-	call := s.parts.Metrics.Begin("commit")
-	result, err := s.parts.Committer.Commit(ctx, request, s.sharing())
+	call := s.metrics.Begin("commit")
+	result, err := s.committer.Commit(ctx, request, s.sharing())
 	call.EndWrite(ctx, result.Succeeded, err)
 	return result, annotateCall("commit", err)
 }
@@ -91,8 +91,8 @@ type DeletePrefixResponse struct {
 // outcomes of any write. Like a create, it is sent again after a lost reply only
 // with receipts. The empty prefix, and one that overlaps the receipts, are ErrInvalid.
 func (s *Store) DeletePrefix(ctx context.Context, prefix string, opts DeletePrefixOptions) (DeletePrefixResponse, error) {
-	call := s.parts.Metrics.Begin("delete_prefix")
-	result, deleted, err := s.parts.Committer.DeletePrefix(ctx, prefix, opts.UnchangedSince, opts.Guards)
+	call := s.metrics.Begin("delete_prefix")
+	result, deleted, err := s.committer.DeletePrefix(ctx, prefix, opts.UnchangedSince, opts.Guards)
 	call.EndWrite(ctx, result.Succeeded, err)
 	return DeletePrefixResponse{Succeeded: result.Succeeded, Deleted: deleted, Revision: result.Revision}, annotate("delete prefix", prefix, err)
 }
@@ -107,7 +107,7 @@ func (s *Store) writeOne(ctx context.Context, w txn.Write, ttl time.Duration, gu
 	opts.Veto = veto
 	commit := func(id clientv3.LeaseID) (err error) {
 		w.LeaseID = id
-		result, err = s.parts.Committer.Commit(ctx, txn.Request{Writes: []txn.Write{w}, Guards: guards, GetOnFailure: getOnFailure}, opts)
+		result, err = s.committer.Commit(ctx, txn.Request{Writes: []txn.Write{w}, Guards: guards, GetOnFailure: getOnFailure}, opts)
 		return err
 	}
 	switch {

@@ -43,8 +43,8 @@ func (r report) writeIdle(w io.Writer) {
 	if len(r.Idle) == 0 {
 		return
 	}
-	fmt.Fprintln(w, "\nscenario\tclient\tetcd's cores\tetcd's MiB\tclient's MiB")
+	fmt.Fprintln(w, "\nscenario\tclient\tetcd's cores\trequests/s\tetcd's MiB\tclient's MiB")
 	for _, result := range r.Idle {
-		fmt.Fprintf(w, "%s\t%s\t%.3f\t%.0f\t%.0f\n", result.Name, result.Client, result.EtcdCores, result.EtcdBytes/(1<<20), result.ClientBytes/(1<<20))
+		fmt.Fprintf(w, "%s\t%s\t%.3f\t%.0f\t%.0f\t%.0f\n", result.Name, result.Client, result.EtcdCores, result.EtcdRequests, result.EtcdBytes/(1<<20), result.ClientBytes/(1<<20))
 	}
 }

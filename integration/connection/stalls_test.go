@@ -33,7 +33,7 @@ func TestMemberIsTakenForAProxyOnlyWhileItsMemberListFails(t *testing.T) {
 		failing.Store(fails)
 		rig.Eventually(t, "a probe has seen it", func() bool {
 			_, _ = s.Status(t.Context())
-			return hidden.Of(s).Cluster.Proxied() == fails
+			return hidden.Of(s).Mirror.Cluster.Proxied() == fails
 		})
 	}
 }

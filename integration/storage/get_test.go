@@ -3,6 +3,7 @@ package storage
 import (
 	"context"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -183,4 +184,27 @@ func TestStuckGetsDoNotBlockTheRest(t *testing.T) {
 	}
 	rig.Eventually(t, "both are stuck", func() bool { return stuck.Load() == 2 })
 	require.NoError(t, rig.Second(s.Get(rig.Within(t, 10*time.Second), "k", store.GetOptions{})))
+}
+
+func TestInterceptorMayKeepARequest(t *testing.T) {
+	c, _ := rig.Start(t)
+	var mu sync.Mutex
+	copies := map[proto.Message]proto.Message{}
+	s := rig.Open(t, rig.InterceptMessages(c.Config(), func(ctx context.Context, request, _ proto.Message, call func(context.Context) error) error {
+		mu.Lock()
+		if _, seen := copies[request]; !seen {
+			copies[request] = proto.Clone(request)
+		}
+		mu.Unlock()
+		return call(ctx)
+	}))
+	for _, key := range rig.Numbered("/k/", 20) {
+		rig.Set(t, s, key, key)
+		require.NoError(t, rig.Second(s.GetMany(t.Context(), []string{key, "/other"}, store.GetOptions{})))
+	}
+	mu.Lock()
+	defer mu.Unlock()
+	for request, was := range copies {
+		assert.True(t, proto.Equal(was, request), "%v has become %v", was, request)
+	}
 }

@@ -79,7 +79,7 @@ const (
 
 // batch is a shared request. Queues.mu guards it until it leaves.
 type batch[Q, R any] struct {
-	place   func(Q) Placement // from Plan
+	place   func(Q) Placement // from Plan; nil once a withdrawal has made it out of date
 	began   time.Time
 	calls   []call[Q, R]
 	callers int                // that still wait for it
@@ -166,6 +166,9 @@ func (q *queue[Q, R]) end(calls int, sent time.Time, err error) {
 	if err == nil {
 		q.pace.measured(now.Sub(sent), time.Duration(calls)*q.CallCost, now)
 	}
+	if calls > 1 {
+		q.pace.returningUntil = now.Add(time.Duration(calls) * q.CallCost)
+	}
 	q.dispatch(now)
 }
 
@@ -173,7 +176,7 @@ func (q *queue[Q, R]) end(calls int, sent time.Time, err error) {
 // request out, so that the caller must send it alone.
 func (q *queue[Q, R]) join(ctx context.Context, request Q, now time.Time) (reply R, joined bool, _ error) {
 	if err := ctx.Err(); err != nil {
-		return reply, true, fault.Classify(ctx, err).Unsent()
+		return reply, true, fault.Classify(ctx, err).AsNotApplied()
 	}
 	if q.Queued != nil {
 		q.Queued(request)
@@ -185,7 +188,10 @@ func (q *queue[Q, R]) join(ctx context.Context, request Q, now time.Time) (reply
 		return reply, false, nil
 	}
 	i := len(b.calls)
-	b.calls = append(b.calls, call[Q, R]{ctx: ctx, request: request})
+	if b.callers < i { // take the place of a call that was withdrawn
+		i = slices.IndexFunc(b.calls, func(c call[Q, R]) bool { return c.ctx == nil })
+	}
+	b.calls = slices.Replace(b.calls, i, min(i+1, len(b.calls)), call[Q, R]{ctx: ctx, request: request})
 	b.callers++
 	q.queued++
 	q.dispatch(now)
@@ -203,6 +209,9 @@ func (q *queue[Q, R]) join(ctx context.Context, request Q, now time.Time) (reply
 // request must go alone. The caller holds mu.
 func (q *queue[Q, R]) batchFor(request Q, now time.Time) *batch[Q, R] {
 	for _, b := range q.waiting {
+		if b.place == nil {
+			b.place = q.planAgain(b)
+		}
 		switch b.place(request) {
 		case InBatch:
 			return b
@@ -219,6 +228,15 @@ func (q *queue[Q, R]) batchFor(request Q, now time.Time) *batch[Q, R] {
 	return b
 }
 
+// planAgain returns a new function from Plan, which has been offered the calls that are left in b.
+func (q *queue[Q, R]) planAgain(b *batch[Q, R]) func(Q) Placement {
+	place := q.Plan()
+	if slices.ContainsFunc(b.calls, func(c call[Q, R]) bool { return c.ctx != nil && place(c.request) != InBatch }) {
+		return func(Q) Placement { return NextBatch } // a limit has been lowered meanwhile
+	}
+	return place
+}
+
 // withdraw returns the error for the ith call of b, whose context has ended with failure. If b has
 // not left, the call is taken out, and was certainly not sent. Otherwise it may yet be applied, and b
 // is cancelled only when no caller waits for it any more.
@@ -232,11 +250,11 @@ func (q *queue[Q, R]) withdraw(b *batch[Q, R], i int, failure *fault.Error) erro
 		}
 		return failure
 	}
-	b.calls[i] = call[Q, R]{}
+	b.calls[i], b.place = call[Q, R]{}, nil
 	if q.queued--; b.callers == 0 {
 		q.waiting = slices.DeleteFunc(q.waiting, func(other *batch[Q, R]) bool { return other == b })
 	}
-	return failure.Unsent()
+	return failure.AsNotApplied()
 }
 
 // dispatch sends the batches that should leave now, and sets the timer for the rest. The caller holds mu.

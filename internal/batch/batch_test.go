@@ -142,7 +142,7 @@ func TestStallHoldsCallsBackForASecondAtMost(t *testing.T) {
 		defer cancel()
 		_, err := s.shared(ctx, 1)
 		failure, _ := errors.AsType[*fault.Error](err)
-		require.True(t, failure.Refused, "it never left")
+		require.True(t, failure.NotApplied, "it never left")
 
 		began := time.Now()
 		_, err = s.shared(t.Context(), 2)
@@ -175,6 +175,38 @@ func TestPlanSplitsTheQueue(t *testing.T) {
 		assert.Equal(t, []error{nil, nil, nil, nil, nil, nil}, errs)
 		assert.EqualValues(t, 1+3, s.requests.Load())
 	})
+}
+
+func TestWithdrawnCallsTakeNoRoom(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := stalled()
+		var patient sync.WaitGroup
+		for i := range 5 {
+			patient.Go(func() {
+				reply, err := s.shared(t.Context(), i)
+				assert.NoError(t, err)
+				assert.Equal(t, i, reply)
+			})
+			for range DefaultOps {
+				ctx, cancel := context.WithTimeout(t.Context(), time.Microsecond)
+				_, err := s.shared(ctx, -1)
+				require.Error(t, err)
+				cancel()
+			}
+		}
+		assert.Len(t, s.queue.byScope[""].waiting[0].calls, 6)
+		patient.Wait()
+		assert.EqualValues(t, 1, s.requests.Load())
+	})
+}
+
+func TestOnlyTheEndOfABatchDelaysASecondRequest(t *testing.T) {
+	now := time.Now()
+	p := pace{requests: 1, calls: 128, crowd: 256, latency: 2 * time.Millisecond, quickest: [2]time.Duration{time.Millisecond, time.Millisecond}}
+	p.returningUntil = now.Add(time.Millisecond)
+	assert.Positive(t, p.wait(1, callCost, now))
+	assert.Zero(t, p.wait(120, callCost, now))
+	assert.Zero(t, p.wait(1, callCost, p.returningUntil))
 }
 
 func TestLimitIsLearntAndForgotten(t *testing.T) {

@@ -19,6 +19,8 @@ type pace struct {
 	// crowd is a slowly decaying peak of calls. It estimates the number of active callers better
 	// than calls does, because those of a batch that has just ended are about to call again.
 	crowd int
+	// returningUntil is when the callers of the last batch to end should all have called again.
+	returningUntil time.Time
 
 	// latency is a moving average, and 0 before the first reply. It leaves out
 	// what each batch took for being large, which says nothing of etcd's load.
@@ -72,9 +74,10 @@ func (p *pace) roundTrip() time.Duration { return min(p.quickest[0], p.quickest[
 // wait returns how long the oldest call may stay in a queue that holds queued calls. callCost is
 // about what etcd spends on one call in a batch.
 func (p *pace) wait(queued int, callCost time.Duration, now time.Time) time.Duration {
-	// A second request is worth sending at once only with nearly half of the callers in it. If the first
-	// callers to return from a batch took its place, the others would queue behind a tiny request.
-	if p.requests == 0 || p.requests < minInFlight && 9*queued >= 4*p.crowd {
+	// While the callers of a batch are coming back, a second request is worth sending only with nearly
+	// half of all callers in it. If the first of them took its place, the rest would queue behind a tiny request.
+	gathering := p.requests > 0 && now.Before(p.returningUntil) && 9*queued < 4*p.crowd
+	if p.requests < minInFlight && !gathering {
 		return 0
 	}
 	roundTrip := p.roundTrip()

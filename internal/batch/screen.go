@@ -49,7 +49,7 @@ func (s *screen) passes(names []string) bool {
 // note takes the result of a request that was sent alone.
 func (s *screen) note(names []string, err error, now time.Time) {
 	failure, _ := errors.AsType[*fault.Error](err)
-	refused := failure != nil && failure.Refused && !failure.Transient && !errors.Is(err, context.Canceled) && !errors.Is(err, context.DeadlineExceeded)
+	refused := failure != nil && failure.NotApplied && !failure.Transient && !errors.Is(err, context.Canceled) && !errors.Is(err, context.DeadlineExceeded)
 	if err != nil && !refused {
 		return
 	}

@@ -26,11 +26,11 @@ var failFast = &conn.ClientCall{FailFast: true, MaxAttempts: 1}
 type options struct {
 	call *conn.ClientCall
 	// own says that the call needs a request of its own, for example to get its trailer.
-	own bool
+	ownRequest bool
 }
 
 func (b *bridge) readOptions(opts []grpc.CallOption) options {
-	o := options{call: failFast, own: b.credentialed}
+	o := options{call: failFast, ownRequest: b.credentialed}
 	sendLimit, receiveLimit := conn.MessageLimits(b.Config)
 	send, receive := sendLimit, receiveLimit
 	for _, opt := range opts {
@@ -46,10 +46,10 @@ func (b *bridge) readOptions(opts []grpc.CallOption) options {
 		case grpc.StaticMethodCallOption:
 		default:
 			// Only gRPC's own options change a request. Any other is meant for an interceptor.
-			o.own = o.own || reflect.TypeOf(opt).PkgPath() == grpcPackage
+			o.ownRequest = o.ownRequest || reflect.TypeOf(opt).PkgPath() == grpcPackage
 		}
 	}
-	o.own = o.own || send != sendLimit || receive != receiveLimit
+	o.ownRequest = o.ownRequest || send != sendLimit || receive != receiveLimit
 	return o
 }
 
@@ -104,7 +104,7 @@ func asGRPC(ctx context.Context, err error) error {
 	case ended && fault.ContextErr(ctx) != nil:
 		<-ctx.Done() // clientv3 asks ctx.Err, which can be a moment behind the deadline
 		// As in gRPC, the message says what the call was waiting for.
-		if failure, ok := errors.AsType[*fault.Error](err); ok && failure.Own {
+		if failure, ok := errors.AsType[*fault.Error](err); ok && failure.ByLibrary {
 			return status.Errorf(status.FromContextError(ctx.Err()).Code(), "%v: %s", ctx.Err(), rpctypes.ErrorDesc(failure.Cause))
 		}
 		return status.FromContextError(ctx.Err()).Err()

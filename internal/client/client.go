@@ -30,7 +30,8 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/modrev-kv/modrev/internal/conn"
-	"github.com/modrev-kv/modrev/internal/parts"
+	"github.com/modrev-kv/modrev/internal/read"
+	"github.com/modrev-kv/modrev/internal/telemetry"
 	"github.com/modrev-kv/modrev/internal/watch"
 	"github.com/modrev-kv/modrev/internal/write"
 )
@@ -40,7 +41,13 @@ const defaultAttempts, defaultPause, defaultJitter = 100, 25 * time.Millisecond,
 
 // Backend is what a client needs of a Store.
 type Backend struct {
-	*parts.Parts
+	Cluster   *conn.Cluster
+	Getter    *read.Getter
+	Scanner   *read.Scanner
+	Committer *write.Committer
+	Watches   *watch.Hub
+	Metrics   *telemetry.Metrics
+
 	// Config is the shell's. Its limits and dial options must be the Store's.
 	Config clientv3.Config
 	// Sharing says which writes may share a revision.

@@ -117,7 +117,7 @@ func (s *forwardedStream) CloseSend() error {
 
 func (s *forwardedStream) RecvMsg(message any) error {
 	again := false
-	err := s.policy.Repeat(s.ctx, func() (_ bool, err error) {
+	err := s.policy.Retry(s.ctx, func() (_ bool, err error) {
 		if again {
 			if err := s.restart(); err != nil {
 				return false, err
@@ -127,7 +127,7 @@ func (s *forwardedStream) RecvMsg(message any) error {
 		failure, _ := errors.AsType[*fault.Error](err)
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		again = !s.committed && failure != nil && failure.Transient && (failure.Refused || s.harmless)
+		again = !s.committed && failure != nil && failure.Transient && (failure.NotApplied || s.harmless)
 		s.committed = !again
 		return again, err
 	})

@@ -33,12 +33,12 @@ func (b *bridge) invoke(ctx context.Context, method string, request, reply any, 
 	}
 	name := operation(request)
 	call, writing := b.Metrics.Begin(name), b.Sharing
-	if o.own {
+	if o.ownRequest {
 		writing = write.Options{CallOptions: opts}
 	}
-	err := b.fastPath(bound, request, reply, o.own, writing)
+	err := b.fastPath(bound, request, reply, o.ownRequest, writing)
 	if errors.Is(err, errNoFastPath) {
-		err = conn.Retrying{ClientConnInterface: b.Cluster}.Invoke(bound, method, request, reply, append(slices.Clip(opts), conn.Patient{})...)
+		err = conn.Retrying{ClientConnInterface: b.Cluster}.Invoke(bound, method, request, reply, append(slices.Clip(opts), conn.AwaitReply{})...)
 	}
 	if txn, isTxn := reply.(*pb.TxnResponse); name != "" {
 		call.EndWrite(ctx, !isTxn || txn.Succeeded, err)
@@ -51,12 +51,12 @@ var errNoFastPath = errors.New("the request has no fast path")
 
 // fastPath hands a request to a part of the Store, if that is known to give etcd's own answer.
 // A call that needs a request of its own can still have a receipt.
-func (b *bridge) fastPath(ctx context.Context, request, reply any, own bool, writing write.Options) error {
+func (b *bridge) fastPath(ctx context.Context, request, reply any, ownRequest bool, writing write.Options) error {
 	// Only then does a Put or a Delete gain anything from being made a transaction.
 	wraps := writing.Share || b.Committer.KeepsReceipts()
 	switch to := reply.(type) {
 	case *pb.RangeResponse:
-		if r, ok := request.(*pb.RangeRequest); ok && !own && len(r.GetKey()) > 0 && inKeyOrder(r) && !r.Serializable && !r.CountOnly {
+		if r, ok := request.(*pb.RangeRequest); ok && !ownRequest && len(r.GetKey()) > 0 && inKeyOrder(r) && !r.Serializable && !r.CountOnly {
 			return b.read(ctx, r, to)
 		}
 	case *pb.TxnResponse:

@@ -81,13 +81,13 @@ func (c *Cluster) invoke(ctx context.Context, token *string, method string, requ
 		if call.ctx.Err() == nil {
 			c.noteFailure(call.conn, err)
 		}
-		return failure.Unsent()
+		return failure.AsNotApplied()
 	}
 	return failure
 }
 
-// restorePatience is how long a write whose reply shows too low a revision waits to learn why.
-const restorePatience = 3 * time.Second
+// restoreWait is how long a write whose reply shows too low a revision waits to learn why.
+const restoreWait = 3 * time.Second
 
 // checkWrite is checkReply for a write, which cannot simply be sent again. If its revision is too low
 // because the whole cluster has been restored, the reply is true. The other members tell that.
@@ -102,7 +102,7 @@ func (c *Cluster) checkWrite(ctx context.Context, call *call, reply any, epoch *
 	select {
 	case <-epoch.ctx.Done():
 		return c.checkReply(call.conn, reply, c.history.Epoch(), 0)
-	case <-time.After(restorePatience):
+	case <-time.After(restoreWait):
 	case <-ctx.Done():
 	}
 	return err
@@ -131,7 +131,7 @@ func (c *Cluster) checkReply(conn *conn, reply any, epoch *Epoch, atLeast int64)
 		})
 		return fmt.Errorf("%w: %w", fault.Unavailable(fmt.Sprintf("the member is at revision %d, and the cluster has been at %d", header.Revision, atLeast)), errBehind)
 	case header.RaftTerm > r.term && c.term.Swap(header.RaftTerm) != header.RaftTerm:
-		c.update(c.core.Doubt) // there has been an election
+		c.update(c.core.ProbeAll) // there has been an election
 	}
 	epoch.Saw(header.Revision)
 	return nil
@@ -154,17 +154,17 @@ func (c *Cluster) begin(ctx context.Context, t traffic, token *string) (*call, *
 	r := c.route.Load()
 	m, failure := c.pick(ctx, r, t)
 	if err := ctx.Err(); err != nil && (failure == nil || failure.Transient) {
-		failure = fault.Classify(ctx, err).Unsent()
+		failure = fault.Classify(ctx, err).AsNotApplied()
 	}
 	if failure != nil {
 		return nil, failure
 	}
 	call := &call{traffic: t, client: clientCallOf(ctx), token: token}
-	call.Call = core.Call{Kind: t.kind, Unary: t.unary(), ViaLeader: t.signIn, Patient: t.patient, Resendable: t.resendable, Began: now}
+	call.Call = core.Call{Kind: t.kind, Unary: t.unary(), ViaLeader: t.signIn, AwaitReply: t.awaitReply, Retryable: t.retryable, Cheap: t.cheap, Began: now}
 	if call.Deadline, _ = ctx.Deadline(); call.Deadline.IsZero() && call.client != nil {
 		call.Deadline = neverEnds
 	}
-	if failure := c.place(ctx, call, m, r.patience(m)); failure != nil {
+	if failure := c.place(ctx, call, m, r.dialWait(m)); failure != nil {
 		return nil, failure
 	}
 	// With etcd's require-leader header, a member that has no leader refuses a call at once and
@@ -179,17 +179,17 @@ func (c *Cluster) begin(ctx context.Context, t traffic, token *string) (*call, *
 }
 
 // place puts call on a connection to m, and may wait for one to come up.
-func (c *Cluster) place(ctx context.Context, call *call, m *member, patience time.Duration) *fault.Error {
+func (c *Cluster) place(ctx context.Context, call *call, m *member, dialWait time.Duration) *fault.Error {
 	call.ctx, call.cancel = context.WithCancelCause(ctx)
 	for {
-		pending, failure := m.track(call, patience)
+		pending, failure := m.track(call, dialWait)
 		if pending != nil {
 			c.noteWaiting(ctx)
 			select {
-			case <-pending.judged.Done():
-			case <-time.After(time.Until(pending.added.Add(patience))):
+			case <-pending.probed.Done():
+			case <-time.After(time.Until(pending.added.Add(dialWait))):
 			case <-ctx.Done():
-				failure = fault.Classify(ctx, ctx.Err()).Unsent()
+				failure = fault.Classify(ctx, ctx.Err()).AsNotApplied()
 			}
 		}
 		if failure != nil {

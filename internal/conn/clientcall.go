@@ -18,7 +18,7 @@ import (
 // ClientCall describes a call that was made through etcd's client types. It differs from a Store's
 // own call in two ways. It has already passed the user's interceptors, so the requests that are
 // sent for it do not pass them again. And it gives up when etcd's client would, and not after
-// Patience.
+// NoReplyTimeout.
 type ClientCall struct {
 	// FailFast says that the call was made without grpc.WaitForReady, so it fails when no member
 	// can be reached.
@@ -34,7 +34,7 @@ type ClientCall struct {
 // that etcd's client would have seen fail. c may be nil.
 func (c *ClientCall) counts(ctx context.Context, err error) bool {
 	failure, ok := errors.AsType[*fault.Error](err)
-	return c != nil && ok && !failure.Own && (!failure.Refused || errors.Is(failure, rpctypes.ErrNoLeader) && RequiresLeader(ctx))
+	return c != nil && ok && !failure.ByLibrary && (!failure.NotApplied || errors.Is(failure, rpctypes.ErrNoLeader) && RequiresLeader(ctx))
 }
 
 func (c *ClientCall) pause() time.Duration {
@@ -80,7 +80,7 @@ var belowInterceptors = sync.OnceValues(func() (invoke grpc.UnaryInvoker, newStr
 // invoke sends the request of a unary call.
 func (call *call) invoke(method string, request, reply any, opts []grpc.CallOption) error {
 	if call.client == nil && call.traffic.signIn {
-		return unasked{call.conn}.Invoke(call.ctx, method, request, reply, append(slices.Clip(opts), grpc.Peer(&call.peer))...)
+		return ownRequests{call.conn}.Invoke(call.ctx, method, request, reply, append(slices.Clip(opts), grpc.Peer(&call.peer))...)
 	} else if call.client == nil {
 		return call.conn.Invoke(call.ctx, method, request, reply, append(slices.Clip(opts), grpc.Peer(&call.peer))...)
 	}

@@ -85,7 +85,7 @@ func New(cfg clientv3.Config, login LoginFunc, log *slog.Logger) (*Cluster, erro
 	c := &Cluster{cfg: cfg, log: startLogger(log), resolving: map[string]bool{}, wake: make(chan struct{}, 1)}
 	c.reviewed, c.synced = make(chan struct{}), make(chan struct{})
 	send, receive := MessageLimits(cfg)
-	c.options = []grpc.CallOption{wire.Codec, grpc.MaxCallSendMsgSize(send), grpc.MaxCallRecvMsgSize(receive)}
+	c.options = []grpc.CallOption{wire.Codec(), grpc.MaxCallSendMsgSize(send), grpc.MaxCallRecvMsgSize(receive)}
 	c.session.init(cfg, login)
 	c.route.Store(&route{changed: make(chan struct{})}) // a probe may end before the first review has published one
 	c.ctx, c.stop = context.WithCancel(context.Background())
@@ -213,7 +213,7 @@ func (c *Cluster) Endpoints() []string {
 func (c *Cluster) Close() {
 	c.mu.Lock()
 	c.stop()
-	c.route.Store(&route{failure: fault.Closed().Unsent()})
+	c.route.Store(&route{failure: fault.Closed().AsNotApplied()})
 	members := c.members
 	c.mu.Unlock()
 	for _, m := range members {

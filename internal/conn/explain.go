@@ -48,7 +48,7 @@ func (c *Cluster) explain(ctx context.Context, call *call, err error) *fault.Err
 		if none := c.route.Load().failure; none != nil {
 			failure.Transient = none.Transient // false if all endpoints are learners
 		}
-	case failure.Refused || !failure.Transient:
+	case failure.NotApplied || !failure.Transient:
 	case c.ctx.Err() != nil:
 		return fault.Closed()
 	default:

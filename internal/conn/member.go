@@ -21,9 +21,9 @@ const (
 	maxConns = 256
 	// assumedStreams is how many streams go on one connection while the server's limit is unknown.
 	assumedStreams = 15
-	// A stream waits for dialPatience plus dialRoundTrips round trips for a new connection to come
+	// A stream waits for leastDialWait plus dialRoundTrips round trips for a new connection to come
 	// up, before it falls back to the main one.
-	dialPatience, dialRoundTrips = 250 * time.Millisecond, 6
+	leastDialWait, dialRoundTrips = 250 * time.Millisecond, 6
 )
 
 // member is one address of an endpoint, and the connections to it.
@@ -34,8 +34,8 @@ type member struct {
 	state   *core.Member
 	version Version // the last that it told, on any connection; guarded by Cluster.mu
 
-	streamLimit                          atomic.Int64 // the server's, for one connection; 0 if unknown
-	openCalls, openWatches, openRenewals atomic.Int64
+	streamLimit            atomic.Int64 // the server's, for one connection; 0 if unknown
+	openCalls, openStreams atomic.Int64
 
 	mu     sync.Mutex
 	main   *conn
@@ -47,13 +47,13 @@ type member struct {
 // conn is one connection and the calls in flight on it.
 type conn struct {
 	*grpc.ClientConn
-	member *member
-	meter  meter
-	state  *core.Conn // nil until the next review; guarded by Cluster.mu
-	peer   atomic.Pointer[Peer]
-	added  time.Time
-	judged context.Context // ends when its first probe has ended, or when it is closed
-	judge  context.CancelFunc
+	member     *member
+	meter      meter
+	state      *core.Conn // nil until the next review; guarded by Cluster.mu
+	peer       atomic.Pointer[Peer]
+	added      time.Time
+	probed     context.Context // ends when its first probe has ended, or when it is closed
+	markProbed context.CancelFunc
 
 	// The member's lock guards the rest.
 	use               core.Use
@@ -62,23 +62,18 @@ type conn struct {
 	activity          core.Activity
 }
 
-// load counts the calls that compete with t. Streams of renewals count apart,
-// so that a second one goes to another member than the first.
+// load returns the counter of the calls that compete with t.
 func (m *member) load(t traffic) *atomic.Int64 {
-	switch {
-	case t.renewal:
-		return &m.openRenewals
-	case t.kind == core.Stream:
-		return &m.openWatches
-	default:
-		return &m.openCalls
+	if t.kind == core.Stream {
+		return &m.openStreams
 	}
+	return &m.openCalls
 }
 
 // addConn makes a connection, which its first probe dials. The caller holds mu.
 func (m *member) addConn(use core.Use) (*conn, error) {
 	c := &conn{member: m, use: use, added: time.Now(), calls: map[*call]struct{}{}}
-	c.judged, c.judge = context.WithCancel(context.Background())
+	c.probed, c.markProbed = context.WithCancel(context.Background())
 	c.peer.Store(&Peer{})
 	var err error
 	c.ClientConn, err = dial(c)
@@ -92,18 +87,18 @@ func (m *member) addConn(use core.Use) (*conn, error) {
 
 // track registers call on one of m's connections. If the right one is still coming up, and was
 // added less than patience ago, track returns it instead, for the caller to wait for.
-func (m *member) track(call *call, patience time.Duration) (pending *conn, _ *fault.Error) {
+func (m *member) track(call *call, dialWait time.Duration) (pending *conn, _ *fault.Error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.closed != nil {
-		return nil, m.closed.Unsent()
+		return nil, m.closed.AsNotApplied()
 	}
-	conn, pending := m.connFor(call.traffic, patience)
+	conn, pending := m.connFor(call.traffic, dialWait)
 	switch {
 	case pending != nil:
 		return pending, nil
 	case conn == nil || !conn.admitted:
-		return nil, fault.Unavailable(m.String() + ": no connection is ready").Unsent()
+		return nil, fault.Unavailable(m.String() + ": no connection is ready").AsNotApplied()
 	}
 	call.conn = conn
 	conn.calls[call] = struct{}{}
@@ -135,7 +130,7 @@ func (m *member) untrack(call *call, err error) {
 // admitted a new one, a unary call uses main. A stream stays where it starts, so it first waits for
 // the pending connection, and uses main only after that. Both results are nil if main has no room
 // for it either. The caller holds mu.
-func (m *member) connFor(t traffic, patience time.Duration) (chosen, pending *conn) {
+func (m *member) connFor(t traffic, dialWait time.Duration) (chosen, pending *conn) {
 	room := math.MaxInt
 	if limit := int(m.streamLimit.Load()); limit > 0 {
 		room = max(limit-1, 1) // one stream is kept for the probe
@@ -155,7 +150,7 @@ func (m *member) connFor(t traffic, patience time.Duration) (chosen, pending *co
 		return conn, nil
 	case t.unary():
 		return m.main, nil
-	case conn.judged.Err() == nil && time.Since(conn.added) < patience:
+	case conn.probed.Err() == nil && time.Since(conn.added) < dialWait:
 		return nil, conn
 	case mainTakesStream:
 		return m.main, nil
@@ -209,7 +204,7 @@ func (m *member) close(cause *fault.Error) {
 }
 
 func (c *conn) close() {
-	c.judge()
+	c.markProbed()
 	_ = c.Close() // fails only if already closed
 }
 

@@ -9,10 +9,10 @@ import (
 // Peer is what is known of the other end of one connection.
 type Peer struct {
 	Version Version // empty if it has not told
-	// Reticent says that etcd would not tell this user its version.
-	Reticent bool
-	Proxy    bool      // it is grpc-proxy, or a gateway that may hide one
-	Since    time.Time // when it first answered. The connection has not broken since
+	// HidesVersion says that etcd would not tell this user its version.
+	HidesVersion bool
+	Proxy        bool      // it is grpc-proxy, or a gateway that may hide one
+	Since        time.Time // when it first answered. The connection has not broken since
 
 	memberID uint64
 }

@@ -1,6 +1,7 @@
 package conn
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,24 +14,24 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// Patience is how long a Bounded call keeps trying if its context has no deadline.
-const Patience = core.Patience
+// NoReplyTimeout is how long a Bounded call keeps trying if its context has no deadline.
+const NoReplyTimeout = core.NoReplyTimeout
 
 // Policy says for how long a call is repeated.
 type Policy uint8
 
 // The policies.
 const (
-	// Bounded lasts until the context's deadline, or for Patience if it has none. For a ClientCall,
-	// the limit on attempts takes the place of Patience.
+	// Bounded lasts until the context's deadline, or for NoReplyTimeout if it has none. For a ClientCall,
+	// the limit on attempts takes the place of NoReplyTimeout.
 	Bounded Policy = iota + 1
 	// Unbounded lasts until the context ends. It is for watches and waits.
 	Unbounded
 )
 
-// Repeat calls attempt, with growing pauses, for as long as that asks to go again.
+// Retry calls attempt, with growing pauses, for as long as that asks to go again.
 // If p or ctx ends it first, the error keeps the last attempt's in its chain.
-func (p Policy) Repeat(ctx context.Context, attempt func() (again bool, err error)) error {
+func (p Policy) Retry(ctx context.Context, attempt func() (again bool, err error)) error {
 	var backoff Backoff
 	var failed uint // attempts that reached a member
 	for began := time.Now(); ; {
@@ -66,8 +67,8 @@ func (p Policy) GiveUp(ctx context.Context, began time.Time, last error) error {
 	if ended := fault.ContextErr(ctx); ended != nil {
 		return fmt.Errorf("%w: %w", ended, last)
 	}
-	if _, hasDeadline := ctx.Deadline(); p == Bounded && !hasDeadline && time.Since(began) >= Patience && clientCallOf(ctx) == nil {
-		return fmt.Errorf("gave up after %v: %w", Patience, last)
+	if _, hasDeadline := ctx.Deadline(); p == Bounded && !hasDeadline && time.Since(began) >= NoReplyTimeout && clientCallOf(ctx) == nil {
+		return fmt.Errorf("gave up after %v: %w", NoReplyTimeout, last)
 	}
 	return nil
 }
@@ -75,7 +76,7 @@ func (p Policy) GiveUp(ctx context.Context, began time.Time, last error) error {
 // Do repeats attempt, which must be harmless to repeat, while it fails
 // transiently. The error is classified.
 func (p Policy) Do(ctx context.Context, attempt func() error) error {
-	return p.Repeat(ctx, func() (bool, error) {
+	return p.Retry(ctx, func() (bool, error) {
 		err := attempt()
 		if err == nil {
 			return false, nil
@@ -105,14 +106,20 @@ const (
 )
 
 // Backoff yields pauses that double, with jitter. The zero value starts at the shortest.
-type Backoff struct{ pause time.Duration }
+type Backoff struct {
+	Longest time.Duration // the pause at which it stops doubling; 0 for longestPause
+	pause   time.Duration
+}
 
 // Next returns the length of the pause after the failure last.
 func (b *Backoff) Next(last error) time.Duration {
-	longest := longestPause
+	longest := cmp.Or(b.Longest, longestPause)
 	if errors.Is(last, rpctypes.ErrTooManyRequests) {
 		longest = longestOverloadedPause
 	}
 	b.pause = min(max(2*b.pause, firstPause), longest)
 	return b.pause/2 + rand.N(b.pause/2)
 }
+
+// Reset makes the next pause the shortest again.
+func (b *Backoff) Reset() { b.pause = 0 }

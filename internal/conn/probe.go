@@ -25,7 +25,7 @@ import (
 
 // How long a probe may take before it is suspected that the member has lost its leader, or that the
 // token is to blame.
-const leaderPatience, tokenPatience = 500 * time.Millisecond, time.Second
+const testLeaderAfter, testTokenAfter = 500 * time.Millisecond, time.Second
 
 var (
 	errRemoved    = errors.New("it has been removed from the cluster")
@@ -35,9 +35,9 @@ var (
 // probe makes the member at the end of conn prove that it has a quorum and is applying entries, and
 // gives the core the result. speaksForMember is true for a Main or Spare connection, whose result
 // stands for the whole member. A probe does not fail for taking long, because the core judges an open
-// probe by how many others pass meanwhile. Its requests are only made again after Patience.
+// probe by how many others pass meanwhile. Its requests are only made again after NoReplyTimeout.
 func (c *Cluster) probe(conn *conn, speaksForMember bool) {
-	defer conn.judge()
+	defer conn.markProbed()
 	p := c.newProber(conn)
 	epoch := c.history.Epoch()
 	atLeast := epoch.Newest()
@@ -88,15 +88,15 @@ func (c *Cluster) newProber(conn *conn) *prober {
 
 // attempt runs the probe, and reports whether it has to be made again.
 func (p *prober) attempt(speaksForMember bool) (_ core.Probe, again bool) {
-	limited, stop := context.WithTimeout(p.cluster.ctx, Patience)
+	limited, stop := context.WithTimeout(p.cluster.ctx, NoReplyTimeout)
 	defer stop()
 	ctx, cancel := context.WithCancelCause(limited)
 	defer cancel(nil)
 	if p.hasToken() {
-		defer time.AfterFunc(tokenPatience, func() { p.testToken(ctx, cancel) }).Stop()
+		defer time.AfterFunc(testTokenAfter, func() { p.testToken(ctx, cancel) }).Stop()
 	}
 	if speaksForMember {
-		defer time.AfterFunc(leaderPatience, func() { p.testLeader(ctx, cancel) }).Stop()
+		defer time.AfterFunc(testLeaderAfter, func() { p.testLeader(ctx, cancel) }).Stop()
 	}
 	result := p.run(withToken(ctx, p.token, false), speaksForMember)
 	if errors.Is(context.Cause(ctx), errTokenHangs) {
@@ -113,7 +113,7 @@ func (p *prober) testLeader(ctx context.Context, cancel context.CancelCauseFunc)
 			cancel(rpctypes.ErrNoLeader)
 		}
 		select {
-		case <-time.After(leaderPatience):
+		case <-time.After(testLeaderAfter):
 		case <-ctx.Done():
 		}
 	}
@@ -130,7 +130,7 @@ func (p *prober) testToken(ctx context.Context, cancel context.CancelCauseFunc) 
 		return
 	}
 	select {
-	case <-time.After(tokenPatience + 4*time.Since(began)):
+	case <-time.After(testTokenAfter + 4*time.Since(began)):
 		cancel(errTokenHangs)
 	case <-ctx.Done():
 	}
@@ -153,8 +153,8 @@ func (p *prober) run(ctx context.Context, speaksForMember bool) core.Probe {
 		}
 	case err != nil:
 	case !speaksForMember && first && header != nil && header.MemberId == main.memberID:
-		p.peer.Version, p.peer.Reticent = main.Version, main.Reticent
-	case first || header == nil || speaksForMember && (result.Leader == 0 || route.comparesRevisions || p.peer.Version == "" && p.peer.Reticent):
+		p.peer.Version, p.peer.HidesVersion = main.Version, main.HidesVersion
+	case first || header == nil || speaksForMember && (result.Leader == 0 || route.comparesRevisions || p.peer.Version == "" && p.peer.HidesVersion):
 		p.conn.noteAnswer()
 		began := time.Now()
 		status := p.askStatus(ctx, header)
@@ -173,9 +173,9 @@ func (p *prober) run(ctx context.Context, speaksForMember bool) core.Probe {
 
 // askStatus returns nil if the member does not tell. proof is the header of its proof, or nil.
 func (p *prober) askStatus(ctx context.Context, proof *pb.ResponseHeader) *pb.StatusResponse {
-	status, err := pb.NewMaintenanceClient(unasked{p.conn}).Status(ctx, &pb.StatusRequest{})
+	status, err := pb.NewMaintenanceClient(ownRequests{p.conn}).Status(ctx, &pb.StatusRequest{})
 	if err != nil {
-		p.peer.Reticent = isDenial(err)
+		p.peer.HidesVersion = isDenial(err)
 		return nil
 	}
 	p.peer.Version = Version(status.Version)
@@ -220,7 +220,7 @@ func (p *prober) proveQuorum(ctx context.Context) (*pb.ResponseHeader, error) {
 
 // listMembers returns the header of the member list, and errRemoved if the member is not in it.
 func (p *prober) listMembers(ctx context.Context, linearizable bool) (*pb.ResponseHeader, error) {
-	list, err := pb.NewClusterClient(unasked{p.conn}).MemberList(ctx, &pb.MemberListRequest{Linearizable: linearizable})
+	list, err := pb.NewClusterClient(ownRequests{p.conn}).MemberList(ctx, &pb.MemberListRequest{Linearizable: linearizable})
 	id := list.GetHeader().GetMemberId()
 	if p.members = len(list.GetMembers()); id != 0 && p.members > 0 && !slices.ContainsFunc(list.Members, func(m *pb.Member) bool { return m.ID == id }) {
 		err = errRemoved
@@ -229,7 +229,7 @@ func (p *prober) listMembers(ctx context.Context, linearizable bool) (*pb.Respon
 }
 
 func (p *prober) read(ctx context.Context) (*pb.ResponseHeader, error) {
-	reply, err := pb.NewKVClient(unasked{p.conn}).Range(clientv3.WithRequireLeader(ctx), &pb.RangeRequest{Key: []byte{0}, CountOnly: true})
+	reply, err := pb.NewKVClient(ownRequests{p.conn}).Range(clientv3.WithRequireLeader(ctx), &pb.RangeRequest{Key: []byte{0}, CountOnly: true})
 	p.revision = cmp.Or(reply.GetHeader().GetRevision(), p.revision)
 	return reply.GetHeader(), err
 }

@@ -64,9 +64,9 @@ func (c *Cluster) newRoute(r core.Route) *route {
 	case r.OnlyLearners: // waiting would not help
 		next.failure = fault.Classify(c.ctx, rpctypes.ErrGRPCNotSupportedForLearner).Final()
 	case len(next.usable) == 0:
-		next.failure = fault.Unavailable(r.Problem).Unsent()
+		next.failure = fault.Unavailable(r.Problem).AsNotApplied()
 	case len(next.writable) == 0:
-		next.held = fault.Unavailable("the write was held back, because no member has shown that it has a working leader").Unsent()
+		next.held = fault.Unavailable("the write was held back, because no member has shown that it has a working leader").AsNotApplied()
 	}
 	switch {
 	case len(r.Usable)+len(r.Leaderless) > 0:
@@ -108,14 +108,14 @@ func (r *route) anyWriteOverdue(now time.Time) bool {
 }
 
 // patience is how long a stream waits for a new connection to m.
-func (r *route) patience(m *member) time.Duration {
+func (r *route) dialWait(m *member) time.Duration {
 	if i := slices.IndexFunc(r.usable, func(c choice) bool { return c.member == m }); i >= 0 {
-		return dialPatience + dialRoundTrips*r.usable[i].latency
+		return leastDialWait + dialRoundTrips*r.usable[i].latency
 	}
-	return dialPatience
+	return leastDialWait
 }
 
-// pick chooses the member for a call. Writes, small reads, Status and the first stream of renewals
+// pick chooses the member for a call. Writes, small reads, Status and lease renewals
 // go to the leader, which saves a hop. The rest are spread over the usable members. If there are
 // none, a member without a leader gets the calls that need no quorum, watches, and the calls whose
 // callers asked to be told that there is no leader. A write goes only to a writable member.
@@ -127,7 +127,7 @@ func (c *Cluster) pick(ctx context.Context, r *route, t traffic) (*member, *faul
 		return nil, r.held
 	case t.kind == core.Write && len(r.writable) > 0 && !r.isWritable(r.leader):
 		return c.cheapest(r.writable, t), nil
-	case r.leader != nil && (t.kind == core.Write || t.toLeader || t.kind == core.SmallRead && t.use == core.Main || t.renewal && r.leader.load(t).Load() == 0):
+	case r.leader != nil && (t.kind == core.Write || t.toLeader || t.kind == core.SmallRead && t.use == core.Main || t.renewal):
 		return r.leader, nil
 	case len(r.usable) > 0:
 		return c.cheapest(r.usable, t), nil
@@ -149,12 +149,7 @@ func (c *Cluster) cheapest(choices []choice, t traffic) (best *member) {
 	first, least := c.turn.Add(1), time.Duration(math.MaxInt64)
 	for i := range choices {
 		one := choices[(first+uint64(i))%uint64(len(choices))]
-		open := one.member.load(t).Load()
-		cost := core.Cost(one.latency, int(open))
-		if t.renewal {
-			cost += time.Duration(open) * time.Hour // prefer a member without one, however far
-		}
-		if cost < least {
+		if cost := core.Cost(one.latency, int(one.member.load(t).Load())); cost < least {
 			best, least = one.member, cost
 		}
 	}

@@ -53,9 +53,9 @@ func (c *Cluster) signIn(ctx context.Context) (*string, error) {
 		case <-c.ctx.Done():
 		}
 		if c.ctx.Err() != nil {
-			return nil, fault.Closed().Unsent()
+			return nil, fault.Closed().AsNotApplied()
 		} else if err != nil {
-			return nil, fault.Classify(ctx, err).Unsent()
+			return nil, fault.Classify(ctx, err).AsNotApplied()
 		}
 		return &attempt.token, nil
 	}
@@ -83,7 +83,7 @@ func (c *Cluster) joinSignIn() *signIn {
 	s.last = attempt
 	// Close does not wait for this goroutine, since the user's function may ignore its context.
 	go func() {
-		ctx, cancel := context.WithTimeout(c.ctx, Patience)
+		ctx, cancel := context.WithTimeout(c.ctx, NoReplyTimeout)
 		defer cancel()
 		attempt.err, attempt.ended = c.fetchToken(ctx, login, attempt, previous), time.Now()
 		switch {

@@ -41,7 +41,7 @@ func (c *Cluster) Reports(ctx context.Context) ([]Report, error) {
 
 	var members []*member
 	c.update(func(now time.Time) {
-		c.core.Doubt(now) // the caller wants to know how they are now
+		c.core.ProbeAll(now) // the caller wants to know how they are now
 		members = slices.Clone(c.members)
 	})
 	if members == nil {

@@ -13,23 +13,24 @@ import (
 
 // traffic is what routing needs to know of a call.
 type traffic struct {
-	kind                core.Kind
-	use                 core.Use
-	watch, renewal      bool // what a stream carries
-	patient, resendable bool // as in core.Call
-	repeatable          bool // a write of which a second copy would do no harm
-	toLeader            bool // a member without a leader can answer it, but the leader answers best
-	signIn              bool // an Authenticate call, which etcd puts through raft
-	upload              int  // the size of a large request, or 0
+	kind                  core.Kind
+	use                   core.Use
+	watch, renewal        bool // what a stream carries
+	awaitReply, retryable bool // as in core.Call
+	repeatable            bool // a write of which a second copy would do no harm
+	toLeader              bool // a member without a leader can answer it, but the leader answers best
+	cheap                 bool // as in core.Call
+	signIn                bool // an Authenticate call, which etcd puts through raft
+	upload                int  // the size of a large request, or 0
 }
 
 func (t traffic) unary() bool { return t.use != core.Scans && t.kind != core.Stream }
 
-// unaryTraffic classifies a unary call by its request and its ReplySize and Patient options.
+// unaryTraffic classifies a unary call by its request and its ReplySize and AwaitReply options.
 func unaryTraffic(method string, request any, opts []grpc.CallOption) traffic {
 	switch r := request.(type) {
 	case *pb.StatusRequest, *pb.LeaseLeasesRequest:
-		return traffic{kind: core.Local, toLeader: true, resendable: true}
+		return traffic{kind: core.Local, toLeader: true, cheap: true}
 	case *pb.MoveLeaderRequest, *pb.DowngradeRequest:
 		return traffic{kind: core.Local, toLeader: true}
 	case *pb.AuthenticateRequest:
@@ -60,8 +61,8 @@ func unaryTraffic(method string, request any, opts []grpc.CallOption) traffic {
 		t := writeTraffic(request)
 		t.repeatable = effect == changesOnce
 		for _, opt := range opts {
-			if patient, ok := opt.(Patient); ok && effect == changesAgain {
-				t.patient, t.resendable = true, patient.Resendable
+			if awaitReply, ok := opt.(AwaitReply); ok && effect == changesAgain {
+				t.awaitReply, t.retryable = true, awaitReply.Retryable
 			}
 		}
 		return t

@@ -66,7 +66,7 @@ func (c *Cluster) Require(f Feature) error {
 	defer c.mu.Unlock()
 	if m := c.lacking(f); m != nil {
 		cause := fmt.Errorf("%w: etcd %s at %s is too old to %s", clientv3.ErrOldCluster, m.version, m.name, f.lacking)
-		return &fault.Error{Class: fault.ErrInvalid, Cause: cause, Refused: true}
+		return &fault.Error{Class: fault.ErrInvalid, Cause: cause, NotApplied: true}
 	}
 	return nil
 }
@@ -93,5 +93,5 @@ func (c *Cluster) AwaitVersion(ctx context.Context) error {
 // none. A member that keeps its version from a user is taken to, since etcd began to do so only after
 // it had stopped answering too early.
 func (p Peer) TellsProgress() bool {
-	return !p.Proxy && (p.Version.has(Progress) || p.Version == "" && p.Reticent)
+	return !p.Proxy && (p.Version.has(Progress) || p.Version == "" && p.HidesVersion)
 }

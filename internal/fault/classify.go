@@ -21,18 +21,18 @@ var byMessage = func() map[string]Error {
 			table[rpctypes.ErrorDesc(err)] = meaning
 		}
 	}
-	add(Error{Class: ErrInvalid, Refused: true},
+	add(Error{Class: ErrInvalid, NotApplied: true},
 		rpctypes.ErrEmptyKey, rpctypes.ErrKeyNotFound, rpctypes.ErrValueProvided, rpctypes.ErrLeaseProvided,
 		rpctypes.ErrDuplicateKey, rpctypes.ErrInvalidSortOption, rpctypes.ErrLeaseTTLTooLarge)
-	add(Error{Class: ErrTooLarge, Refused: true}, rpctypes.ErrRequestTooLarge, rpctypes.ErrTooManyOps)
-	add(Error{Class: ErrCompacted, Refused: true}, rpctypes.ErrCompacted)
-	add(Error{Class: ErrFutureRevision, Refused: true}, rpctypes.ErrFutureRev)
-	add(Error{Class: ErrLeaseNotFound, Refused: true}, rpctypes.ErrLeaseNotFound)
-	add(Error{Class: ErrPermission, Refused: true},
+	add(Error{Class: ErrTooLarge, NotApplied: true}, rpctypes.ErrRequestTooLarge, rpctypes.ErrTooManyOps)
+	add(Error{Class: ErrCompacted, NotApplied: true}, rpctypes.ErrCompacted)
+	add(Error{Class: ErrFutureRevision, NotApplied: true}, rpctypes.ErrFutureRev)
+	add(Error{Class: ErrLeaseNotFound, NotApplied: true}, rpctypes.ErrLeaseNotFound)
+	add(Error{Class: ErrPermission, NotApplied: true},
 		rpctypes.ErrPermissionDenied, rpctypes.ErrAuthFailed, rpctypes.ErrUserEmpty,
 		rpctypes.ErrInvalidAuthToken, rpctypes.ErrAuthOldRevision)
-	add(Error{Class: ErrUnavailable, Refused: true}, rpctypes.ErrCorrupt)
-	add(Error{Class: ErrUnavailable, Refused: true, Transient: true},
+	add(Error{Class: ErrUnavailable, NotApplied: true}, rpctypes.ErrCorrupt)
+	add(Error{Class: ErrUnavailable, NotApplied: true, Transient: true},
 		rpctypes.ErrNoLeader, rpctypes.ErrNotCapable, rpctypes.ErrTooManyRequests,
 		rpctypes.ErrGRPCNotSupportedForLearner, errors.New("raft proposal dropped"))
 	add(Error{Class: ErrUnavailable, Transient: true},
@@ -83,15 +83,15 @@ func FromEtcd(err error) bool {
 func byCode(code codes.Code, message string) Error {
 	switch {
 	case strings.HasPrefix(message, "trying to send message larger than max"):
-		return Error{Class: ErrTooLarge, Refused: true}
+		return Error{Class: ErrTooLarge, NotApplied: true}
 	case strings.Contains(message, "larger than max"):
 		return Error{Class: ErrTooLarge} // see OversizedMessage
 	}
 	switch code {
 	case codes.InvalidArgument, codes.Unimplemented:
-		return Error{Class: ErrInvalid, Refused: true}
+		return Error{Class: ErrInvalid, NotApplied: true}
 	case codes.PermissionDenied, codes.Unauthenticated:
-		return Error{Class: ErrPermission, Refused: true}
+		return Error{Class: ErrPermission, NotApplied: true}
 	case codes.Unavailable, codes.Canceled, codes.DeadlineExceeded, codes.Internal, codes.ResourceExhausted:
 		return Error{Class: ErrUnavailable, Transient: true}
 	default:

@@ -39,7 +39,7 @@ func TestWhatEachErrorMeans(t *testing.T) {
 			errs = append(errs, status.Error(codes.Unknown, rpctypes.ErrorDesc(tc.err)))
 		}
 		for _, err := range errs {
-			assert.Equal(t, &Error{Class: tc.class, Cause: err, Refused: tc.refused, Transient: tc.transient}, Classify(t.Context(), err))
+			assert.Equal(t, &Error{Class: tc.class, Cause: err, NotApplied: tc.refused, Transient: tc.transient}, Classify(t.Context(), err))
 		}
 	}
 }

@@ -30,11 +30,11 @@ var (
 
 // Error is the failure of one attempt. It says nothing about earlier ones.
 type Error struct {
-	Class     error // one of the classes, or a context's error
-	Cause     error // as gRPC reported it
-	Refused   bool  // the attempt was not applied and never will be
-	Transient bool  // another attempt may fare better
-	Own       bool  // this library ended the attempt, and not gRPC or a server
+	Class      error // one of the classes, or a context's error
+	Cause      error // as gRPC reported it
+	NotApplied bool  // the attempt was not applied and never will be
+	Transient  bool  // another attempt may fare better
+	ByLibrary  bool  // this library ended the attempt, and not gRPC or a server
 	// Ready, if not nil, says that the attempt was not sent for want of a member. It is closed when
 	// that may have changed.
 	Ready <-chan struct{}
@@ -61,7 +61,7 @@ func Invalid(format string, args ...any) error {
 // Unavailable returns the transient failure of an attempt that may have
 // reached etcd.
 func Unavailable(reason string) *Error {
-	return &Error{Class: ErrUnavailable, Cause: status.Error(codes.Unavailable, reason), Transient: true, Own: true}
+	return &Error{Class: ErrUnavailable, Cause: status.Error(codes.Unavailable, reason), Transient: true, ByLibrary: true}
 }
 
 // Closed returns the failure of an attempt that Close interrupted.
@@ -69,10 +69,10 @@ func Closed() *Error {
 	return &Error{Class: ErrClosed, Cause: status.Error(codes.Canceled, ErrClosed.Error())}
 }
 
-// Unsent returns a copy of e for an attempt that never left this process.
-func (e *Error) Unsent() *Error {
+// AsNotApplied returns a copy of e for an attempt that never left this process.
+func (e *Error) AsNotApplied() *Error {
 	unsent := *e
-	unsent.Refused = true
+	unsent.NotApplied = true
 	return &unsent
 }
 

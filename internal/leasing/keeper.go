@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -67,6 +68,9 @@ type Keeper struct {
 	annotate func(error) error // names the owner in the cause of ctx
 	ctx      context.Context
 	cancel   context.CancelCauseFunc
+	// refused says that etcd has denied a renewal of this lease. Each denial ends its stream, so from
+	// then on the Keeper stays off the shared one.
+	refused atomic.Bool
 
 	mu      sync.Mutex
 	sent    time.Time // of the newest renewal that etcd has acknowledged
@@ -90,10 +94,10 @@ func (l *Leases) Keep(ctx context.Context, grant Grant, annotate func(error) err
 	k.ctx, k.cancel = context.WithCancelCause(context.WithoutCancel(ctx))
 	md, _ := metadata.FromOutgoingContext(ctx)
 	delete(md, rpctypes.MetadataRequireLeaderKey) // a renewal is worth waiting out an election for
-	r := l.Share(metadata.NewOutgoingContext(ctx, md))
+	r, release := l.share(metadata.NewOutgoingContext(ctx, md))
 	go func() {
 		k.run(r)
-		r.Close()
+		release()
 		cause := context.Cause(k.ctx)
 		if errors.Is(cause, ErrReleased) || errors.Is(cause, fault.ErrClosed) {
 			cause = nil
@@ -120,7 +124,7 @@ func (k *Keeper) EndIfFinal(err error) {
 
 // run returns when the keeper has ended. It does no I/O, so that nothing can
 // delay that. A renewal starts on time even if the last one is still open.
-func (k *Keeper) run(r *Shared) {
+func (k *Keeper) run(r *renewer) {
 	// Keepers that are due at about the same time renew together, which costs
 	// etcd a third as much.
 	period := k.duration / renewEvery
@@ -141,13 +145,19 @@ func (k *Keeper) run(r *Shared) {
 	}
 }
 
-func (k *Keeper) renew(r *Shared) {
+func (k *Keeper) renew(r *renewer) {
 	ctx, cancel := context.WithTimeout(k.ctx, validFor(k.duration))
 	defer cancel()
 	var renewal Renewal
-	err := conn.Unbounded.Repeat(ctx, func() (again bool, err error) {
-		renewal, err = r.Renew(ctx, k.ID, k.duration, k.noteFailure)
-		k.EndIfFinal(Lost(err))
+	err := conn.Unbounded.Retry(ctx, func() (again bool, err error) {
+		if k.refused.Load() {
+			renewal, err = k.leases.Renew(conn.InScopeOf(r.scope, ctx), k.ID, k.duration)
+		} else if renewal, err = r.renew(ctx, k.ID); err == nil {
+			renewal, err = k.leases.confirm(ctx, k.ID, renewal, k.duration)
+		}
+		if err != nil && ctx.Err() == nil {
+			k.noteFailure(err)
+		}
 		return err != nil, err
 	})
 	if err != nil {
@@ -166,6 +176,9 @@ func (k *Keeper) renew(r *Shared) {
 }
 
 func (k *Keeper) noteFailure(err error) {
+	if k.EndIfFinal(Lost(err)); errors.Is(err, fault.ErrPermission) && !fault.IsTransient(err) {
+		k.refused.Store(true)
+	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.failure = err
@@ -203,11 +216,14 @@ func (k *Keeper) expireIfDue() {
 	k.end(cause)
 }
 
+// Stop ends the Keeper, and leaves its lease to expire.
+func (k *Keeper) Stop() { k.end(ErrReleased) }
+
 // Release ends the Keeper and revokes its lease. It revokes even if ctx has ended, because at
 // shutdown ctx usually has, or derives from the Keeper's own. It waits no longer than the lease
 // would last anyway, or shortestRevocation if that is more.
 func (k *Keeper) Release(ctx context.Context) error {
-	k.end(ErrReleased)
+	k.Stop()
 	timeout := max(time.Until(k.expiry())+k.duration/clockMargin, shortestRevocation)
 	deadline, bounded := ctx.Deadline()
 	if fault.ContextErr(ctx) != nil {
@@ -216,7 +232,7 @@ func (k *Keeper) Release(ctx context.Context) error {
 	if left := time.Until(deadline); left > 0 {
 		timeout = min(timeout, left)
 	} else if !bounded {
-		timeout = min(timeout, conn.Patience)
+		timeout = min(timeout, conn.NoReplyTimeout)
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()

@@ -5,6 +5,7 @@ package leasing
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -78,29 +79,39 @@ func (l *Leases) Grant(ctx context.Context, ttl time.Duration) (Grant, error) {
 
 // Renewal says that a lease lasts at least TTL from Sent.
 type Renewal struct {
-	TTL    time.Duration
-	Sent   time.Time
-	Header *pb.ResponseHeader
+	TTL  time.Duration
+	Sent time.Time
 }
 
-// Renew restarts a lease once. It uses a stream of its own, because etcd ends a stream on which it
-// refuses a renewal. An answer with a TTL below least counts as a failure. With least 0, any
-// positive TTL is accepted unchecked, even from a proxy.
-func (l *Leases) Renew(ctx context.Context, id clientv3.LeaseID, least time.Duration) (Renewal, error) {
+// Renew restarts a lease once, and checks the answer as confirm does. It uses a stream of its own,
+// because etcd ends a stream on which it refuses a renewal.
+func (l *Leases) Renew(ctx context.Context, id clientv3.LeaseID, least time.Duration) (renewal Renewal, err error) {
 	r := l.newRenewer(ctx)
-	defer r.close()
-	return l.renewOn(ctx, r, id, least, conn.Bounded, func(error) {})
+	defer close(r.closed)
+	err = conn.Bounded.Do(ctx, func() error {
+		renewal, err = r.renew(ctx, id)
+		return err
+	})
+	if err != nil {
+		return Renewal{}, err
+	}
+	return l.confirm(ctx, id, renewal, least)
 }
 
-// renewOn is Renew on the stream of r. failed is told of each attempt that does not succeed.
+// confirm checks that an answer has given the lease a TTL of at least least. If that is 0, it checks
+// only that the lease exists.
 //
-// grpc-proxy renews on a schedule of its own, and passes on the next answer that it
-// gets, which etcd may have given long before we asked. So behind it, only the time that
-// etcd says is left counts.
-func (l *Leases) renewOn(ctx context.Context, r *renewer, id clientv3.LeaseID, least time.Duration, policy conn.Policy, failed func(error)) (Renewal, error) {
-	renewal, err := r.renew(ctx, id, least, policy, failed)
-	if err != nil || least == 0 || !l.proxied() {
-		return renewal, err
+// grpc-proxy makes both checks necessary. When its own renewal fails, it answers with the time that is
+// left. And it renews on a schedule of its own, so it may pass on an answer that etcd gave long before
+// we asked. Behind it, therefore, only the time that etcd says is left counts.
+func (l *Leases) confirm(ctx context.Context, id clientv3.LeaseID, renewal Renewal, least time.Duration) (Renewal, error) {
+	switch {
+	case renewal.TTL <= 0:
+		return Renewal{}, errGone
+	case renewal.TTL < least:
+		return Renewal{}, fault.Unavailable(fmt.Sprintf("the lease was not renewed: it has %v left of %v", renewal.TTL, least))
+	case least == 0 || !l.proxied():
+		return renewal, nil
 	}
 	asked := time.Now()
 	left, err := l.TimeToLive(ctx, id)
@@ -109,19 +120,12 @@ func (l *Leases) renewOn(ctx context.Context, r *renewer, id clientv3.LeaseID, l
 }
 
 func (l *Leases) newRenewer(ctx context.Context) *renewer {
-	return &renewer{client: l.client, scope: conn.InScopeOf(ctx, context.Background())}
+	return &renewer{client: l.client, scope: conn.InScopeOf(ctx, context.Background()), closed: make(chan struct{})}
 }
 
-// Shared is one user's handle on the keep-alive stream that all renewals of a scope share.
-type Shared struct {
-	leases  *Leases
-	renewer *renewer
-	refused sync.Map // the set of lease IDs that etcd has denied it permission to renew
-}
-
-// Share returns a handle on the stream of ctx's scope. The stream stays open until every handle on
-// it is closed.
-func (l *Leases) Share(ctx context.Context) *Shared {
+// share returns the renewer that all Keepers of ctx's scope use. Its stream stays open until each of
+// them has called release.
+func (l *Leases) share(ctx context.Context) (_ *renewer, release func()) {
 	scope := conn.ScopeOf(ctx)
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -131,32 +135,13 @@ func (l *Leases) Share(ctx context.Context) *Shared {
 		l.renewers[scope] = r
 	}
 	r.users++
-	return &Shared{leases: l, renewer: r}
-}
-
-// Renew is Leases.Renew on the shared stream, and keeps trying until ctx ends. failed is
-// told of each attempt that does not succeed.
-func (s *Shared) Renew(ctx context.Context, id clientv3.LeaseID, least time.Duration, failed func(error)) (Renewal, error) {
-	r := s.renewer
-	// A refusal ends the stream for everyone, so each lease may cause only one.
-	if _, refused := s.refused.Load(id); refused {
-		r = s.leases.newRenewer(r.scope)
-		defer r.close()
-	}
-	renewal, err := s.leases.renewOn(ctx, r, id, least, conn.Unbounded, failed)
-	if errors.Is(err, fault.ErrPermission) {
-		s.refused.Store(id, true)
-	}
-	return renewal, err
-}
-
-// Close gives up the share.
-func (s *Shared) Close() {
-	s.leases.mu.Lock()
-	defer s.leases.mu.Unlock()
-	if s.renewer.users--; s.renewer.users == 0 {
-		delete(s.leases.renewers, conn.ScopeOf(s.renewer.scope))
-		s.renewer.close()
+	return r, func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if r.users--; r.users == 0 {
+			delete(l.renewers, scope)
+			close(r.closed)
+		}
 	}
 }
 

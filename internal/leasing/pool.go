@@ -66,9 +66,9 @@ func (p *Pool) Use(ctx context.Context, ttl time.Duration, put func(clientv3.Lea
 	if err := cmp.Or(CheckTTL(ttl), ctx.Err()); err != nil {
 		return err
 	}
-	var doubted time.Time // leases from before it may have been revoked too
+	var suspectBefore time.Time // leases from before it may have been revoked too
 	for replaced := 0; ; replaced++ {
-		l, isNew := p.reserve(conn.ScopeOf(ctx), ttl, time.Now(), doubted)
+		l, isNew := p.reserve(conn.ScopeOf(ctx), ttl, time.Now(), suspectBefore)
 		if isNew {
 			go p.grant(conn.InScopeOf(ctx, context.Background()), l) // others may be waiting for it
 		}
@@ -93,7 +93,7 @@ func (p *Pool) Use(ctx context.Context, ttl time.Duration, put func(clientv3.Lea
 			return err
 		}
 		p.drop(l)
-		doubted = time.Now()
+		suspectBefore = time.Now()
 		if errors.Is(err, fault.ErrOutcomeUnknown) || replaced == maxReplacements {
 			return err
 		}

@@ -1,9 +1,9 @@
 package leasing
 
 import (
-	"cmp"
 	"context"
-	"fmt"
+	"errors"
+	"io"
 	"slices"
 	"sync"
 	"time"
@@ -15,160 +15,134 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-const (
-	// An unanswered renewal is hedged: it is sent again while its earlier attempts stay open. That
-	// happens after a 16th of the lease's duration, but no sooner than shortestHedge.
-	hedgesPerDuration = 16
-	shortestHedge     = 200 * time.Millisecond
-	// assumedDuration is used to time the hedges when the caller does not know the lease's
-	// duration.
-	assumedDuration = 10 * time.Second
-	// drainTimeout bounds the wait for a stream to end after its last request.
-	drainTimeout = time.Second
-)
+// drainTimeout bounds the wait for a stream to end after its last request.
+const drainTimeout = time.Second
 
-// renewer renews the leases of one scope, on a stream that they share.
+// renewer sends renewals on a keep-alive stream, and opens another when that fails.
 //
-// A renewal that gets no answer is sent on a newer stream as well, which leads
-// to another member if there is one. The stream that answers is then the shared
-// one. A timeout in place of that would fail every renewal on a slow link.
+// It has no timeout of its own for a slow answer, which would fail every renewal on a slow link.
+// Package conn notices a renewal that is overdue, and ends the stream if another member would do better.
 type renewer struct {
 	client pb.LeaseClient
-	scope  context.Context // of its streams
-	users  int             // guarded by the lock of Leases
+	scope  context.Context // has the metadata of its streams, and never ends
+	closed chan struct{}   // closed once no more renewals will be asked for
+	users  int             // the Keepers that share it; guarded by the lock of Leases
+
+	mu     sync.Mutex
+	stream *renewalStream // nil before the first renewal
+}
+
+// renewalStream is one keep-alive stream.
+type renewalStream struct {
+	ctx      context.Context // ends with the stream, and its cause says why
+	requests chan *request
 
 	mu      sync.Mutex
-	shared  *renewalStream // nil if there is none
-	newest  *renewalStream // likewise; often the same
-	latency time.Duration  // of the last renewal
-	closed  bool
+	waiting []*request // sent and not yet answered, oldest first
 }
 
-// close makes each stream end once no renewal waits on it.
-func (r *renewer) close() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.closed = true
-	r.shared.wake()
-}
-
-// attempt is one keep-alive request on one stream.
-type attempt struct {
+// request is one attempt to renew a lease.
+type request struct {
 	id      clientv3.LeaseID
-	stream  *renewalStream
-	sent    time.Time
-	answers chan<- answer
+	renewal Renewal
+	done    chan error // gets nil once renewal is set
 }
 
-type answer struct {
-	*attempt
-	reply *pb.LeaseKeepAliveResponse
-	err   error
-}
-
-// renew restarts a lease. It keeps trying as policy says, unless the lease is gone or
-// etcd refuses. failed is told of each attempt that does not succeed.
-func (r *renewer) renew(ctx context.Context, id clientv3.LeaseID, least time.Duration, policy conn.Policy, failed func(error)) (Renewal, error) {
-	answers := make(chan answer, 2*hedgesPerDuration) // one for each attempt that can be open
-	var open []*attempt
-	defer func() { r.release(open...) }()
-	var backoff conn.Backoff
-	var failure error = fault.Unavailable("a renewal got no answer")
-	for again, began := time.NewTimer(0), time.Now(); ; {
+// renew makes one attempt to restart a lease.
+func (r *renewer) renew(ctx context.Context, id clientv3.LeaseID) (Renewal, error) {
+	s, attempt := r.currentStream(), &request{id: id, done: make(chan error, 1)}
+	timeout := time.After(conn.NoReplyTimeout)
+	for requests := s.requests; ; {
 		select {
-		case <-again.C:
-			if err := policy.GiveUp(ctx, began, failure); err != nil {
-				return Renewal{}, err
+		case requests <- attempt:
+			requests = nil
+		case err := <-attempt.done:
+			return attempt.renewal, err
+		case <-s.ctx.Done():
+			if len(attempt.done) == 0 { // or else its own answer came first
+				return Renewal{}, context.Cause(s.ctx)
 			}
-			hedge := r.hedgeAfter(cmp.Or(least, assumedDuration))
-			if len(open) < cap(answers) {
-				open = append(open, r.enqueue(id, open, hedge, answers))
-			}
-			again.Reset(hedge)
-		case a := <-answers:
-			ttl := time.Duration(a.reply.GetTTL()) * time.Second
-			if failure = cmp.Or(a.err, checkRenewed(ttl, least)); failure == nil {
-				r.succeeded(a.attempt)
-				return Renewal{TTL: ttl, Sent: a.sent, Header: a.reply.Header}, nil
-			}
-			open = slices.DeleteFunc(open, func(other *attempt) bool { return other == a.attempt })
-			r.release(a.attempt)
-			failed(failure)
-			// A caller who is waiting is told at once that a proxy cannot renew.
-			if !fault.IsTransient(failure) || a.err == nil && policy == conn.Bounded {
-				return Renewal{}, failure
-			}
-			if len(open) == 0 && a.err != nil {
-				again.Reset(backoff.Next(failure))
-			}
+		case <-timeout:
+			return Renewal{}, fault.Unavailable("a renewal got no answer")
 		case <-ctx.Done():
-			return Renewal{}, policy.GiveUp(ctx, began, failure)
+			return Renewal{}, fault.Classify(ctx, ctx.Err())
 		}
 	}
 }
 
-// checkRenewed judges the TTL in an answer. When its own renewal fails, grpc-proxy
-// answers with the time that is left.
-func checkRenewed(ttl, least time.Duration) error {
-	switch {
-	case ttl <= 0:
-		return errGone
-	case ttl < least:
-		return fault.Unavailable(fmt.Sprintf("the lease was not renewed: it has %v left of %v", ttl, least))
-	default:
-		return nil
+// currentStream returns the stream for a new request. It may still be opening.
+func (r *renewer) currentStream() *renewalStream {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.stream == nil || r.stream.ctx.Err() != nil {
+		ctx, end := context.WithCancelCause(r.scope)
+		s := &renewalStream{ctx: ctx, requests: make(chan *request)}
+		r.stream = s
+		go func() {
+			keepAlive, err := r.client.LeaseKeepAlive(ctx)
+			if err == nil {
+				go s.send(keepAlive, r.closed, end)
+				err = s.receive(keepAlive)
+			}
+			end(fault.Classify(r.scope, err))
+		}()
 	}
+	return r.stream
 }
 
-// hedgeAfter returns how long to wait before hedging the renewal of a lease of duration d. On a
-// slow link it allows twice the last renewal's latency, up to a quarter of d.
-func (r *renewer) hedgeAfter(d time.Duration) time.Duration {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return max(d/hedgesPerDuration, shortestHedge, min(2*r.latency, d/4))
-}
-
-// enqueue queues an attempt. A first attempt goes on the shared stream, if there is one. Any other
-// goes on the newest stream if that is at most maxAge old and has none of the earlier attempts, and
-// otherwise on a new stream.
-func (r *renewer) enqueue(id clientv3.LeaseID, earlier []*attempt, maxAge time.Duration, answers chan<- answer) *attempt {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	s := r.shared
-	if s == nil || len(earlier) > 0 {
-		s = r.newest
-		if s == nil || time.Since(s.opened) > maxAge || slices.ContainsFunc(earlier, func(a *attempt) bool { return a.stream == s }) {
-			s = r.startStream()
+// send passes requests to etcd until the stream ends, or ends it once the renewer is closed.
+func (s *renewalStream) send(keepAlive pb.Lease_LeaseKeepAliveClient, closed <-chan struct{}, end context.CancelCauseFunc) {
+	for {
+		select {
+		case attempt := <-s.requests:
+			s.mu.Lock()
+			attempt.renewal.Sent, s.waiting = time.Now(), append(s.waiting, attempt)
+			s.mu.Unlock()
+			_ = keepAlive.Send(&pb.LeaseKeepAliveRequest{ID: int64(attempt.id)}) // Recv reports the failure
+		case <-closed:
+			// etcd 3.5 and 3.6 count a stream that is cancelled as a failure, so let etcd end it.
+			_ = keepAlive.CloseSend()
+			select {
+			case <-s.ctx.Done():
+			case <-time.After(drainTimeout):
+				end(fault.Closed())
+			}
+			return
+		case <-s.ctx.Done():
+			return
 		}
 	}
-	a := &attempt{id: id, stream: s, answers: answers}
-	s.unsent = append(s.unsent, a)
-	s.users++
-	s.wake()
-	return a
 }
 
-// succeeded makes the stream that answered a the shared one, unless it has since failed.
-func (r *renewer) succeeded(a *attempt) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.latency = time.Since(a.sent)
-	if old := r.shared; a.stream.waiting != nil && old != a.stream {
-		r.shared = a.stream
-		old.wake() // to close
-	}
-}
-
-// release gives up attempts, and wakes each stream that may now be able to close.
-func (r *renewer) release(attempts ...*attempt) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for _, a := range attempts {
-		s := a.stream
-		s.unsent = slices.DeleteFunc(s.unsent, func(other *attempt) bool { return other == a })
-		s.users--
-		if s.users == 0 && (s != r.shared || r.closed) {
-			s.wake()
+// receive hands each answer to the oldest request for its lease. When the stream ends, it returns
+// the error for the requests that are left.
+func (s *renewalStream) receive(keepAlive pb.Lease_LeaseKeepAliveClient) error {
+	for {
+		reply, err := keepAlive.Recv()
+		if errors.Is(err, io.EOF) {
+			return fault.Unavailable("the keep-alive stream ended")
+		} else if errors.Is(err, fault.ErrPermission) && !fault.IsTransient(err) && s.answer(clientv3.NoLease, 0, err) {
+			// etcd takes requests in order, so it has refused the oldest. The others may fare better.
+			return fault.Unavailable("the keep-alive stream ended when another lease was refused")
+		} else if err != nil {
+			return err
 		}
+		s.answer(clientv3.LeaseID(reply.ID), time.Duration(reply.TTL)*time.Second, nil)
 	}
+}
+
+// answer ends the oldest request for the lease id, or the oldest of all if err is not nil. It reports
+// whether there was one.
+func (s *renewalStream) answer(id clientv3.LeaseID, ttl time.Duration, err error) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	i := slices.IndexFunc(s.waiting, func(attempt *request) bool { return attempt.id == id || err != nil })
+	if i < 0 {
+		return false
+	}
+	s.waiting[i].renewal.TTL = ttl
+	s.waiting[i].done <- err
+	copy(s.waiting[1:], s.waiting[:i]) // i is nearly always 0, so this moves less than slices.Delete would
+	s.waiting = s.waiting[1:]
+	return true
 }

@@ -75,14 +75,18 @@ func (s *scriptedStream) RecvMsg(m any) error {
 // run calls test with a renewer on s, and checks that its streams end once that is released.
 func (s *script) run(t *testing.T, test func(renew func(id clientv3.LeaseID) (time.Time, error))) {
 	synctest.Test(t, func(t *testing.T) {
-		r := New(s, func() bool { return false }, nil).Share(t.Context())
+		leases := New(s, func() bool { return false }, nil)
+		r, release := leases.share(t.Context())
 		test(func(id clientv3.LeaseID) (time.Time, error) {
 			ctx, cancel := context.WithTimeout(t.Context(), ttl)
 			defer cancel()
-			renewal, err := r.Renew(ctx, id, ttl, func(error) {})
+			renewal, err := r.renew(ctx, id)
+			if err == nil {
+				renewal, err = leases.confirm(ctx, id, renewal, ttl)
+			}
 			return renewal.Sent, err
 		})
-		r.Close()
+		release()
 		time.Sleep(time.Minute)
 		synctest.Wait()
 		assert.Zero(t, s.open)
@@ -100,32 +104,25 @@ func TestSlowRenewalIsWaitedForAndCountsFromItsSending(t *testing.T) {
 	})
 }
 
-func TestRenewalsMoveTogetherToTheStreamThatAnswers(t *testing.T) {
-	s := &script{answer: func(n int) (time.Duration, int64) {
-		if n < 2 {
-			return time.Hour, 4
-		}
-		return time.Millisecond, 4
-	}}
+func TestRenewalsShareAStream(t *testing.T) {
+	s := &script{answer: func(int) (time.Duration, int64) { return time.Millisecond, 4 }}
 	s.run(t, func(renew func(clientv3.LeaseID) (time.Time, error)) {
-		for _, want := range []time.Duration{2*ttl/hedgesPerDuration + time.Millisecond, time.Millisecond} {
-			began := time.Now()
-			var all sync.WaitGroup
-			for id := range clientv3.LeaseID(100) {
-				all.Go(func() {
-					_, err := renew(id + 1)
-					assert.NoError(t, err)
-				})
-			}
-			all.Wait()
-			assert.Equal(t, want, time.Since(began))
+		began := time.Now()
+		var all sync.WaitGroup
+		for id := range clientv3.LeaseID(100) {
+			all.Go(func() {
+				_, err := renew(id + 1)
+				assert.NoError(t, err)
+			})
 		}
+		all.Wait()
+		assert.Equal(t, time.Millisecond, time.Since(began))
 	})
-	assert.Equal(t, 3, s.opened)
+	assert.Equal(t, 1, s.opened)
 }
 
 func TestOnlyTheFullDurationIsARenewal(t *testing.T) {
-	for seconds, want := range map[int64]error{3: context.DeadlineExceeded, 0: fault.ErrLeaseNotFound, 5: nil} {
+	for seconds, want := range map[int64]error{3: fault.ErrUnavailable, 0: fault.ErrLeaseNotFound, 5: nil} {
 		s := &script{answer: func(int) (time.Duration, int64) { return time.Millisecond, seconds }}
 		s.run(t, func(renew func(clientv3.LeaseID) (time.Time, error)) {
 			_, err := renew(1)

@@ -1,4 +1,5 @@
-// Package parts names what a Store is made of, for the packages that build on one.
+// Package parts lists what the public packages that build on a Store may use of its insides. They get
+// it through package hidden, since their constructors can take only public types.
 package parts
 
 import (
@@ -8,27 +9,32 @@ import (
 
 	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/leasing"
-	"github.com/modrev-kv/modrev/internal/read"
 	"github.com/modrev-kv/modrev/internal/telemetry"
+	"github.com/modrev-kv/modrev/internal/transact"
 	"github.com/modrev-kv/modrev/internal/watch"
 	"github.com/modrev-kv/modrev/internal/write"
 )
 
-// Parts are those of one Store. All are safe for concurrent use.
-type Parts struct {
-	Cluster   *conn.Cluster // makes one attempt at each call
-	KV        pb.KVClient   // sends a call again where that is safe
-	Getter    *read.Getter
-	Scanner   *read.Scanner
-	Watches   *watch.Hub
-	Committer *write.Committer
-	Leases    *leasing.Leases
-	Metrics   *telemetry.Metrics
-	Log       *slog.Logger
+// Store is what a *store.Store shows to packages mirror and resource.
+type Store struct {
+	Mirror     Mirror
+	Transactor *transact.Transactor // by which a Collection knows a transaction of its own Store
 }
 
-// Under is the Parts for the keys under one prefix.
-type Under struct {
-	*Parts
-	Prefix string
+// Mirror is what a mirror.Mirror uses besides the Store's public calls.
+type Mirror struct {
+	Cluster *conn.Cluster
+	KV      pb.KVClient // retries reads
+	Watches *watch.Hub
+}
+
+// Registry is what a lease.Registry is made of.
+type Registry struct {
+	Prefix    string
+	KV        pb.KVClient // retries reads
+	Committer *write.Committer
+	Leases    *leasing.Leases
+	Watches   *watch.Hub
+	Metrics   *telemetry.Metrics
+	Log       *slog.Logger
 }

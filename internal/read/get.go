@@ -22,10 +22,10 @@ import (
 )
 
 const (
-	// sharedGetCost is about what etcd spends on one key of a shared read.
-	sharedGetCost = 15 * time.Microsecond
-	// maxSharedBytes bounds the reply that a shared read is expected to have.
-	maxSharedBytes = 256 << 10
+	// batchedGetCost is about what etcd spends on one key of a shared read.
+	batchedGetCost = 15 * time.Microsecond
+	// maxBatchBytes bounds the reply that a shared read is expected to have.
+	maxBatchBytes = 256 << 10
 )
 
 // Entry is what a read of one key found.
@@ -41,16 +41,22 @@ type Entry struct {
 type Getter struct {
 	kv      pb.KVClient // makes one attempt
 	metrics *telemetry.Metrics
-	share   bool
+	options GetterOptions
 	queue   batch.Queues[lookup, Entry]
 	limit   batch.Limit // of keys in a transaction
 	sizes   sizes       // predicts the size of a key's value from earlier reads
 }
 
-// NewGetter returns a Getter on cc. Without share, each Get has a request of its own.
-func NewGetter(cc grpc.ClientConnInterface, metrics *telemetry.Metrics, share bool) *Getter {
-	g := &Getter{kv: pb.NewKVClient(cc), metrics: metrics, share: share}
-	g.queue.Plan, g.queue.Send, g.queue.CallCost = g.plan, g.send, sharedGetCost
+// GetterOptions say how a Getter makes its requests.
+type GetterOptions struct {
+	Batch bool // concurrent Gets may share a request
+	Reuse bool // no interceptor can keep or change a request, so its memory may be used again
+}
+
+// NewGetter returns a Getter on cc, which must make one attempt at each call.
+func NewGetter(cc grpc.ClientConnInterface, metrics *telemetry.Metrics, options GetterOptions) *Getter {
+	g := &Getter{kv: pb.NewKVClient(cc), metrics: metrics, options: options}
+	g.queue.Plan, g.queue.Send, g.queue.CallCost = g.plan, g.send, batchedGetCost
 	g.queue.SendAlone, g.queue.Touches = g.readOne, func(l lookup) []string { return []string{l.key} }
 	g.sizes.seed = maphash.MakeSeed()
 	return g
@@ -89,7 +95,7 @@ func (g *Getter) GetAgain(ctx context.Context, key string, revision int64) (Entr
 // get reads one key, in a batch if share allows that, and retries after transient failures.
 func (g *Getter) get(ctx context.Context, l lookup, share bool) (entry Entry, err error) {
 	// Sharing saves next to nothing on a large value, and would delay the small ones.
-	share = share && g.share && g.maxKeys() > 1 && g.sizes.expect(l.key) < conn.LargeBytes
+	share = share && g.options.Batch && g.maxKeys() > 1 && g.sizes.expect(l.key) < conn.LargeBytes
 	err = conn.Bounded.Do(ctx, func() error {
 		if share {
 			entry, err = g.queue.Do(ctx, l)
@@ -103,7 +109,7 @@ func (g *Getter) get(ctx context.Context, l lookup, share bool) (entry Entry, er
 
 // plan returns the function that fills one batch, up to the limits on keys and on expected bytes.
 func (g *Getter) plan() func(lookup) batch.Placement {
-	keys, bytes := g.maxKeys(), maxSharedBytes
+	keys, bytes := g.maxKeys(), maxBatchBytes
 	return func(l lookup) batch.Placement {
 		size := g.sizes.expect(l.key)
 		if keys == 0 || size > bytes {
@@ -166,7 +172,7 @@ func (g *Getter) read(ctx context.Context, lookups []lookup, opts ...grpc.CallOp
 // batched Get allocates.
 type reads struct {
 	pb.TxnRequest
-	ops [batch.DefaultOps]struct {
+	ops []struct {
 		op      pb.RequestOp
 		kind    pb.RequestOp_RequestRange
 		request pb.RangeRequest
@@ -178,7 +184,7 @@ var spareReads = sync.Pool{New: func() any { return &reads{} }}
 
 // set makes r the transaction that reads lookups.
 func (r *reads) set(lookups []lookup) {
-	r.Success, r.keys = r.Success[:0], r.keys[:0]
+	r.Success, r.ops, r.keys = slices.Grow(r.Success[:0], len(lookups)), slices.Grow(r.ops[:0], len(lookups))[:len(lookups)], r.keys[:0]
 	for i, l := range lookups {
 		o, start := &r.ops[i], len(r.keys)
 		r.keys = append(r.keys, l.key...)
@@ -205,7 +211,9 @@ func (g *Getter) readInTxn(ctx context.Context, lookups []lookup, opts ...grpc.C
 	if err != nil {
 		return nil, err
 	}
-	spareReads.Put(request) // after an error, an interceptor may still be reading it
+	if g.options.Reuse {
+		spareReads.Put(request)
+	}
 	entries := make([]Entry, len(lookups))
 	for i, r := range reply.Responses {
 		entries[i] = Entry{KV: rpc.Found(r.GetResponseRange()), Header: reply.Header}

@@ -68,7 +68,7 @@ func (p Page) meanBytes() int64 {
 // readRange makes one plain request.
 func (s *Scanner) readRange(ctx context.Context, q Query, limit int64, opts ...grpc.CallOption) (Page, error) {
 	if !q.separate {
-		opts = append(opts, wire.SlabCodec)
+		opts = append(opts, wire.SlabCodec())
 	}
 	reply, err := s.kv.Range(ctx, q.request(limit), opts...)
 	epoch := cmp.Or(q.epoch, s.history.Epoch())
@@ -92,7 +92,7 @@ func streamRange(ctx context.Context, kv pb.KVClient, q Query, count int64, rece
 	return func(yield func(Page) bool) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
-		chunks, err := kv.RangeStream(ctx, q.request(0), wire.SlabCodec, receiveLimit)
+		chunks, err := kv.RangeStream(ctx, q.request(0), wire.SlabCodec(), receiveLimit)
 		for err == nil {
 			var chunk *pb.RangeStreamResponse
 			chunk, err = chunks.Recv()

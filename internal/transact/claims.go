@@ -19,10 +19,10 @@ import (
 
 // claims are those of one Store, in the order in which they were made.
 type claims struct {
-	mu       sync.Mutex
-	queue    list.List
-	finished atomic.Int64 // transactions that have got an answer from etcd
-	pace     pace
+	mu        sync.Mutex
+	queue     list.List
+	finished  atomic.Int64 // transactions that have got an answer from etcd
+	turnTimer turnTimer
 }
 
 // footprint is what one run of a function has touched. It never changes.

@@ -10,43 +10,43 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/protobuf/proto"
 
-	sharing "github.com/modrev-kv/modrev/internal/batch"
+	"github.com/modrev-kv/modrev/internal/batch"
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/txn"
 )
 
-// These two bound a batch, so that its first members do not wait for ever more others.
+// These two bound a combination, so that its first callers do not wait for ever more others.
 const (
 	maxCombined = 1024
 	maxFoldTime = 50 * time.Millisecond
 )
 
-// batch is several callers' updates as one. Its change function runs theirs in
+// combination is several callers' updates as one. Its change function runs theirs in
 // order, each on what the last one returned, so it is retried and confirmed
 // exactly as a single update is. Nobody is told anything until that has ended.
 //
 // A caller's function runs on the caller's goroutine, where a panic belongs.
-type batch struct {
+type combination struct {
 	updater *Updater
 	queue   *queue
-	members []*caller
+	callers []*caller
 	guards  []txn.Guard
-	ctx     context.Context // ends when all members have left
+	ctx     context.Context // ends when all callers have left
 	cancel  context.CancelFunc
-	present int // members that have not left; guarded by Updater.mu
+	present int // callers that have not left; guarded by Updater.mu
 
 	// As of the last run of change:
 	ran   bool
-	base  *mvccpb.KeyValue // what the first member was given
-	steps []step           // for the first members; the others must wait for another turn
+	base  *mvccpb.KeyValue // what the first caller was given
+	steps []step           // for the first callers; the others must wait for another turn
 }
 
-// step is what one member did.
+// step is what one caller did.
 type step struct {
 	answer
-	after   *mvccpb.KeyValue // the key as the member left it
+	after   *mvccpb.KeyValue // the key as the caller left it
 	changed bool
-	edited  bool // it, or a member before it, returned an edit
+	edited  bool // it, or a caller before it, returned an edit
 }
 
 type answer struct {
@@ -61,31 +61,31 @@ type outcome struct {
 
 var errGone = errors.New("the caller has left")
 
-// takeBatch takes from q those who can be combined with its first, or returns
+// takeCombination takes from q those who can be combined with its first, or returns
 // nil if that is nobody. The caller holds mu.
-func (u *Updater) takeBatch(q *queue) *batch {
+func (u *Updater) takeCombination(q *queue) *combination {
 	first := q.waiting[0]
 	fits := func(c *caller) bool {
-		// A member without a deadline would make the batch give up before the others' deadlines.
+		// A caller without a deadline would make the combination give up before the others' deadlines.
 		return !c.alone && c.scope == first.scope && c.hasDeadline == first.hasDeadline && slices.Equal(c.Guards, first.Guards)
 	}
 	if first.alone || !slices.ContainsFunc(q.waiting[1:], fits) {
 		return nil
 	}
-	b := &batch{updater: u, queue: q, guards: slices.Clone(first.Guards)} // first may leave, and reuse its own
+	b := &combination{updater: u, queue: q, guards: slices.Clone(first.Guards)} // first may leave, and reuse its own
 	b.ctx, b.cancel = context.WithCancel(context.Background())
 	q.waiting = slices.DeleteFunc(q.waiting, func(c *caller) bool {
-		if len(b.members) == maxCombined || !fits(c) {
+		if len(b.callers) == maxCombined || !fits(c) {
 			return false
 		}
-		c.batch = b
-		b.members = append(b.members, c)
+		c.combination = b
+		b.callers = append(b.callers, c)
 		return true
 	})
 	// Those who may run out of time go last, where nobody has built on their edits.
 	soon := time.Now().Add(4 * maxFoldTime)
-	slices.SortStableFunc(b.members, func(x, y *caller) int { return y.deadlineOr(soon).Compare(x.deadlineOr(soon)) })
-	b.present = len(b.members)
+	slices.SortStableFunc(b.callers, func(x, y *caller) int { return y.deadlineOr(soon).Compare(x.deadlineOr(soon)) })
+	b.present = len(b.callers)
 	return b
 }
 
@@ -97,7 +97,7 @@ func (c *caller) deadlineOr(limit time.Time) time.Time {
 	return limit
 }
 
-func (b *batch) memberLeft() {
+func (b *combination) callerLeft() {
 	b.present--
 	if b.present == 0 {
 		b.cancel()
@@ -105,29 +105,29 @@ func (b *batch) memberLeft() {
 }
 
 // run uses the turn, and passes it on.
-func (b *batch) run() {
+func (b *combination) run() {
 	defer b.updater.pass(b.queue)
 	defer b.cancel()
-	// The first member's values include the metadata, which all have in common.
-	first := b.members[0]
-	ctx, cancel := sharing.WithLatestDeadline(context.WithoutCancel(first.ctx), b.members, func(c *caller) context.Context { return c.ctx })
+	// The first caller's values include the metadata, which all have in common.
+	first := b.callers[0]
+	ctx, cancel := batch.WithLatestDeadline(context.WithoutCancel(first.ctx), b.callers, func(c *caller) context.Context { return c.ctx })
 	defer cancel()
 	defer context.AfterFunc(b.ctx, cancel)()
 	request := &Request{Key: first.Key, Change: b.change, Guards: b.guards, scope: first.scope, veto: b.veto}
 	b.finish((&turn{Updater: b.updater, queue: b.queue, request: request}).use(ctx))
 }
 
-// forgiving reports whether the edit of a member who leaves can still be taken out of the batch.
-// That makes the later members' functions run again, so it is done at most once in contentionLasts.
-// At other times an edit counts as sent once its function has returned, and a member who then
+// forgiving reports whether the edit of a caller who leaves can still be taken out of the combination.
+// That makes the later callers' functions run again, so it is done at most once in contentionLasts.
+// At other times an edit counts as sent once its function has returned, and a caller who then
 // leaves gets an unknown outcome.
-func (b *batch) forgiving() bool { return time.Since(b.queue.lastDeparture) >= contentionLasts }
+func (b *combination) forgiving() bool { return time.Since(b.queue.lastDeparture) >= contentionLasts }
 
-// veto stops a write that has not reached etcd if it holds the edit of a member
+// veto stops a write that has not reached etcd if it holds the edit of a caller
 // who has left.
-func (b *batch) veto() error {
+func (b *combination) veto() error {
 	for i, s := range b.steps {
-		if s.edit != nil && b.members[i].hasLeft() && b.forgiving() {
+		if s.edit != nil && b.callers[i].hasLeft() && b.forgiving() {
 			b.queue.lastDeparture = time.Now()
 			return errGone
 		}
@@ -135,9 +135,9 @@ func (b *batch) veto() error {
 	return nil
 }
 
-// change returns the members' edits as one. It starts again if a member with an
+// change returns the callers' edits as one. It starts again if a caller with an
 // edit has left meanwhile, since later ones may have built on that.
-func (b *batch) change(current *mvccpb.KeyValue) (*Edit, error) {
+func (b *combination) change(current *mvccpb.KeyValue) (*Edit, error) {
 	b.ran, b.base = true, current
 	for {
 		b.markWritten(0)
@@ -149,14 +149,14 @@ func (b *batch) change(current *mvccpb.KeyValue) (*Edit, error) {
 	}
 }
 
-// fold runs the members' functions in order, each on the last one's result, records each in
+// fold runs the callers' functions in order, each on the last one's result, records each in
 // b.steps, and returns the one edit that has their combined effect. It stops early when time is up
-// or an edit cannot be combined. The remaining members then wait for another turn.
-func (b *batch) fold(forgiving bool) (combined *Edit) {
+// or an edit cannot be combined. The remaining callers then wait for another turn.
+func (b *combination) fold(forgiving bool) (combined *Edit) {
 	b.steps = b.steps[:0]
 	var first *Edit
 	current, stop := b.base, time.Now().Add(maxFoldTime)
-	for _, c := range b.members {
+	for _, c := range b.callers {
 		if first != nil && time.Now().After(stop) {
 			break
 		}
@@ -192,8 +192,8 @@ func minTime(a, b time.Time) time.Time {
 	return b
 }
 
-// ask has c run its Change. If that takes long, the batch goes on without c.
-func (b *batch) ask(c *caller, current *mvccpb.KeyValue) answer {
+// ask has c run its Change. If that takes long, the combination goes on without c.
+func (b *combination) ask(c *caller, current *mvccpb.KeyValue) answer {
 	if c.ctx.Err() != nil || c.hasLeft() {
 		return answer{err: errGone}
 	}
@@ -206,14 +206,14 @@ func (b *batch) ask(c *caller, current *mvccpb.KeyValue) answer {
 	case a := <-c.answers:
 		return a
 	case <-c.gone:
-	case <-time.After(b.queue.pace.allows(c.needs)):
+	case <-time.After(b.queue.turnTimer.allows(c.needs)):
 		b.updater.mu.Lock()
 		defer b.updater.mu.Unlock()
 		select {
 		case a := <-c.answers:
 			return a
 		default:
-			b.queue.pace.overtake()
+			b.queue.turnTimer.overtake()
 			c.overtaken = true
 			c.depart()
 		}
@@ -221,7 +221,7 @@ func (b *batch) ask(c *caller, current *mvccpb.KeyValue) answer {
 	return answer{err: errGone}
 }
 
-// answer runs c's Change for its batch, and reports whether that has waited for it. If
+// answer runs c's Change for its combination, and reports whether that has waited for it. If
 // Change panics, c leaves.
 func (u *Updater) answer(q *queue, c *caller, current *mvccpb.KeyValue) (inTime bool) {
 	returned, began := false, time.Now()
@@ -251,7 +251,7 @@ func (u *Updater) answer(q *queue, c *caller, current *mvccpb.KeyValue) (inTime 
 
 // admit reports whether c, which has returned an edit, is still there. With final, that
 // edit may then reach etcd.
-func (b *batch) admit(c *caller, final bool) bool {
+func (b *combination) admit(c *caller, final bool) bool {
 	cancelled := c.ctx.Err() != nil
 	b.updater.mu.Lock()
 	defer b.updater.mu.Unlock()
@@ -261,33 +261,33 @@ func (b *batch) admit(c *caller, final bool) bool {
 }
 
 // markWritten notes that the edits of the first n steps, and no others, may now reach
-// etcd. It reports false, and notes nothing, if one of them is of a member who has left.
-func (b *batch) markWritten(n int) bool {
+// etcd. It reports false, and notes nothing, if one of them is of a caller who has left.
+func (b *combination) markWritten(n int) bool {
 	cancelled := make([]bool, n)
 	for i := range n {
-		cancelled[i] = b.members[i].ctx.Err() != nil
+		cancelled[i] = b.callers[i].ctx.Err() != nil
 	}
 	b.updater.mu.Lock()
 	defer b.updater.mu.Unlock()
 	for i, s := range b.steps[:n] {
-		if s.edit != nil && (cancelled[i] || b.members[i].hasLeft()) {
+		if s.edit != nil && (cancelled[i] || b.callers[i].hasLeft()) {
 			return false
 		}
 	}
-	for i, c := range b.members {
+	for i, c := range b.callers {
 		c.written = i < n && b.steps[i].edit != nil
 	}
 	return true
 }
 
-// depart takes c out of its batch, if it is in one. The caller holds Updater.mu.
+// depart takes c out of its combination, if it is in one. The caller holds Updater.mu.
 func (c *caller) depart() {
 	if c.gone == nil || c.hasLeft() {
 		return
 	}
 	close(c.gone)
-	if c.batch != nil {
-		c.batch.memberLeft()
+	if c.combination != nil {
+		c.combination.callerLeft()
 	}
 }
 
@@ -300,14 +300,14 @@ func (c *caller) hasLeft() bool {
 	}
 }
 
-// finish tells each member its outcome, or puts it back at the head of the queue.
-func (b *batch) finish(shared Response, err error) {
+// finish tells each caller its outcome, or puts it back at the head of the queue.
+func (b *combination) finish(shared Response, err error) {
 	b.updater.mu.Lock()
 	defer b.updater.mu.Unlock()
 	var again []*caller
 	tooLarge := errors.Is(err, fault.ErrTooLarge) && !errors.Is(err, fault.ErrOutcomeUnknown)
-	for i, c := range b.members {
-		c.batch = nil
+	for i, c := range b.callers {
+		c.combination = nil
 		switch {
 		case c.hasLeft():
 		case i < len(b.steps) && errors.Is(b.steps[i].err, errGone): // its context has ended, as it is about to see
@@ -327,7 +327,7 @@ func (b *batch) finish(shared Response, err error) {
 	b.queue.waiting = append(again, b.queue.waiting...)
 }
 
-// response returns the member's own value, with the revision that all share. Unless
+// response returns the caller's own value, with the revision that all share. Unless
 // that value is the one that was stored, its mod revision stays a placeholder.
 func (s step) response(shared Response, stored bool) Response {
 	r := Response{KV: proto.CloneOf(s.after), Changed: s.changed, Revision: shared.Revision}

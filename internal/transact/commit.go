@@ -42,7 +42,7 @@ func (c *call) commit(ctx context.Context, tx *Tx) (Result, error) {
 		// A key that was written without being read must keep its lease. blindOp does that with a
 		// nested transaction. Where nesting is not safe or not possible, the key is read instead.
 		if !blind {
-			if err := tx.snapshot.load(ctx, c.Parts.Getter, written...); err != nil {
+			if err := tx.snapshot.load(ctx, c.Getter, written...); err != nil {
 				return Result{}, err
 			}
 		}
@@ -172,12 +172,12 @@ func (tx *Tx) advance(writes []txn.Write, lost txn.Result) (stale bool) {
 // delete found its key.
 func (c *call) commitWithTTLs(ctx context.Context, tx *Tx, r request) (_ txn.Result, deleted bool, _ error) {
 	const maxReplacements = 2
-	var doubted []clientv3.LeaseID
+	var suspect []clientv3.LeaseID
 	for replaced := 0; ; replaced++ {
 		var used []clientv3.LeaseID
 		for _, writes := range [][]txn.Write{r.Writes, r.blind} {
 			for i := range writes {
-				if err := c.setLease(ctx, &writes[i], tx.edits[writes[i].Key].TTL, doubted, &used); err != nil {
+				if err := c.setLease(ctx, &writes[i], tx.edits[writes[i].Key].TTL, suspect, &used); err != nil {
 					return txn.Result{}, false, err
 				}
 			}
@@ -186,22 +186,22 @@ func (c *call) commitWithTTLs(ctx context.Context, tx *Tx, r request) (_ txn.Res
 		for _, w := range r.blind {
 			ops = append(ops, blindOp(w, new(tx.edits[w.Key]).leaseChoices() == 0))
 		}
-		result, responses, err := c.Parts.Committer.CommitWith(ctx, r.Request, r.compares, ops, c.Sharing)
+		result, responses, err := c.Committer.CommitWith(ctx, r.Request, r.compares, ops, c.Sharing)
 		if !errors.Is(err, fault.ErrLeaseNotFound) || errors.Is(err, fault.ErrOutcomeUnknown) || len(used) == 0 || replaced == maxReplacements {
 			return result, slices.ContainsFunc(responses, func(r *pb.ResponseOp) bool { return r.GetResponseDeleteRange().GetDeleted() > 0 }), err
 		}
-		doubted = append(doubted, used...)
+		suspect = append(suspect, used...)
 	}
 }
 
 // setLease gives w a pooled lease if ttl is set, and adds it to used. It reports a doubted lease to
 // the pool as gone, so that the pool replaces it.
-func (c *call) setLease(ctx context.Context, w *txn.Write, ttl time.Duration, doubted []clientv3.LeaseID, used *[]clientv3.LeaseID) error {
+func (c *call) setLease(ctx context.Context, w *txn.Write, ttl time.Duration, suspect []clientv3.LeaseID, used *[]clientv3.LeaseID) error {
 	if ttl == 0 {
 		return nil
 	}
 	return c.UseLease(ctx, ttl, func(id clientv3.LeaseID) error {
-		if slices.Contains(doubted, id) {
+		if slices.Contains(suspect, id) {
 			return fault.ErrLeaseNotFound
 		}
 		w.LeaseID, *used = id, append(*used, id)

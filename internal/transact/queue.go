@@ -49,14 +49,14 @@ type queue struct {
 	// unanswered is when the oldest request for this key was sent that etcd has not answered, or
 	// nil. Waiting callers use it to tell an outage from a long queue.
 	unanswered atomic.Pointer[time.Time]
-	pace       pace
+	turnTimer  turnTimer
 
 	// The rest belongs to whoever has the turn.
 	last          *state     // what the last turn left, or nil
 	lastScope     conn.Scope // of the caller who left it
 	guessesInARow int
 	lastConflict  time.Time
-	lastDeparture time.Time // of a member whose edit had to be taken out of a batch
+	lastDeparture time.Time // of a caller whose edit had to be taken out of a combination
 }
 
 func (q *queue) noteRequest() {
@@ -77,7 +77,7 @@ type caller struct {
 	hasDeadline bool
 	turn        chan struct{} // closed when it has the turn to itself
 
-	// A batch has the caller run its Change through asks and answers. These four
+	// A combination has the caller run its Change through asks and answers. These four
 	// are nil unless it wants to combine.
 	asks    chan *mvccpb.KeyValue
 	answers chan answer
@@ -85,11 +85,11 @@ type caller struct {
 	gone    chan struct{} // closed when it has left
 
 	// Updater.mu guards these.
-	batch     *batch // nil unless it is in one
-	overtaken bool   // its function took too long for its batch
-	alone     bool   // it is not to be combined
-	hasTurn   bool
-	written   bool // its edit is in a write that may have left
+	combination *combination // nil unless it is in one
+	overtaken   bool         // its function took too long for its combination
+	alone       bool         // it is not to be combined
+	hasTurn     bool
+	written     bool // its edit is in a write that may have left
 }
 
 // Update implements Store.Update.
@@ -162,7 +162,7 @@ func (t *turn) use(ctx context.Context) (Response, error) {
 	return Response{KV: t.current.KV, Changed: changed, Revision: t.current.Revision}, nil
 }
 
-// pass gives the turn to the first who waits, or to a batch that begins with it.
+// pass gives the turn to the first who waits, or to a combination that begins with it.
 func (u *Updater) pass(q *queue) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
@@ -170,7 +170,7 @@ func (u *Updater) pass(q *queue) {
 		delete(u.queues, q.key)
 		return
 	}
-	if b := u.takeBatch(q); b != nil {
+	if b := u.takeCombination(q); b != nil {
 		go b.run()
 		return
 	}
@@ -183,9 +183,9 @@ func (u *Updater) pass(q *queue) {
 
 // wait returns the outcome of c, which is in q.
 func (u *Updater) wait(q *queue, c *caller) (Response, error) {
-	var patience <-chan time.Time
+	var giveUp <-chan time.Time
 	if !c.hasDeadline {
-		patience = time.After(conn.Patience)
+		giveUp = time.After(conn.NoReplyTimeout)
 	}
 	for {
 		select {
@@ -201,21 +201,21 @@ func (u *Updater) wait(q *queue, c *caller) (Response, error) {
 			return u.leave(q, c, c.ctx.Err())
 		case <-u.closed:
 			return u.leave(q, c, fault.ErrClosed)
-		case <-patience:
+		case <-giveUp:
 			// Behind callers who are merely slow, it waits for as long as they take.
 			var outage time.Duration
 			if since := q.unanswered.Load(); since != nil {
 				outage = time.Since(*since)
 			}
-			if outage >= conn.Patience {
-				return u.leave(q, c, fault.Unavailable("gave up after "+conn.Patience.String()+" behind an update that gets no answer"))
+			if outage >= conn.NoReplyTimeout {
+				return u.leave(q, c, fault.Unavailable("gave up after "+conn.NoReplyTimeout.String()+" behind an update that gets no answer"))
 			}
-			patience = time.After(conn.Patience - outage)
+			giveUp = time.After(conn.NoReplyTimeout - outage)
 		}
 	}
 }
 
-// leave takes c out of q, or out of its batch, and returns what to tell it.
+// leave takes c out of q, or out of its combination, and returns what to tell it.
 func (u *Updater) leave(q *queue, c *caller, cause error) (Response, error) {
 	u.mu.Lock()
 	q.waiting = slices.DeleteFunc(q.waiting, func(other *caller) bool { return other == c })

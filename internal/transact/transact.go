@@ -7,10 +7,11 @@ import (
 	"slices"
 	"time"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/parts"
+	"github.com/modrev-kv/modrev/internal/read"
 	"github.com/modrev-kv/modrev/internal/write"
 	"github.com/modrev-kv/modrev/txn"
 )
@@ -25,9 +26,11 @@ import (
 
 // Transactor runs the transactions of one Store. It is safe for concurrent use.
 type Transactor struct {
-	Parts    *parts.Parts
-	Sharing  write.Options
-	UseLease func(ctx context.Context, ttl time.Duration, put func(clientv3.LeaseID) error) error // leasing.Pool.Use
+	Getter    *read.Getter
+	KV        pb.KVClient // retries reads
+	Committer *write.Committer
+	Sharing   write.Options
+	UseLease  func(ctx context.Context, ttl time.Duration, put func(clientv3.LeaseID) error) error // leasing.Pool.Use
 	// Nests reports whether etcd counts a nested put against its quota.
 	Nests func() bool
 
@@ -89,15 +92,15 @@ func (c *call) attempt(ctx context.Context) (Result, error) {
 	c.retriesCompacted = false
 	if c.known.revision == 0 {
 		c.known = newSnapshot()
-		if err := c.known.loadRanges(ctx, c.Parts.KV, c.spans, c.keys); err != nil {
+		if err := c.known.loadRanges(ctx, c.KV, c.spans, c.keys); err != nil {
 			return Result{}, err
 		}
-		if err := c.known.load(ctx, c.Parts.Getter, c.keys...); err != nil {
+		if err := c.known.load(ctx, c.Getter, c.keys...); err != nil {
 			return Result{}, err
 		}
 	}
 	tx := &Tx{
-		ctx: ctx, parts: c.Parts, placeholder: fault.Placeholder(), snapshot: c.known,
+		ctx: ctx, owner: c.Transactor, placeholder: fault.Placeholder(), snapshot: c.known,
 		read: map[string]bool{}, scanned: map[span]bool{}, inRanges: map[string]int64{}, edits: map[string]Edit{},
 	}
 	err := c.run(tx)
@@ -128,7 +131,7 @@ func (c *call) attempt(ctx context.Context) (Result, error) {
 // run calls the function. If that takes long, any claim is given up meanwhile.
 func (c *call) run(tx *Tx) error {
 	if held := c.claim; held != nil {
-		end := c.claims.pace.start(&c.needs, func() { c.claims.release(held) })
+		end := c.claims.turnTimer.start(&c.needs, func() { c.claims.release(held) })
 		defer func() {
 			if end() {
 				c.claim = nil
@@ -144,7 +147,7 @@ func (c *call) check(ctx context.Context, tx *Tx) (Result, error) {
 	for i, g := range c.guards {
 		keys[i] = g.Key
 	}
-	if err := tx.snapshot.load(ctx, c.Parts.Getter, keys...); err != nil {
+	if err := tx.snapshot.load(ctx, c.Getter, keys...); err != nil {
 		return Result{}, err
 	}
 	for _, g := range c.guards {

@@ -11,7 +11,6 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	connection "github.com/modrev-kv/modrev/internal/conn"
-	"github.com/modrev-kv/modrev/internal/parts"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -71,7 +70,7 @@ func (sc copying) simulate(t *testing.T, run *model.Run, receipts string) bool {
 
 	runs, copied := 0, int64(0)
 	transactor := Transactor{
-		Parts: &parts.Parts{Getter: read.NewGetter(conn, nil, false), KV: pb.NewKVClient(connection.Retrying{ClientConnInterface: conn}), Committer: committer},
+		Getter: read.NewGetter(conn, nil, read.GetterOptions{}), KV: pb.NewKVClient(connection.Retrying{ClientConnInterface: conn}), Committer: committer,
 		Nests: func() bool { return sc.nests },
 	}
 	response, err := transactor.Transact(run.Strike(t.Context(), "k", sc.rivalKey), func(tx *Tx) error {

@@ -14,13 +14,12 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/modrev-kv/modrev/internal/fault"
-	"github.com/modrev-kv/modrev/internal/parts"
 )
 
 // Tx is one run of a transaction's function. The calls of a nil Tx fail.
 type Tx struct {
 	ctx         context.Context
-	parts       *parts.Parts
+	owner       *Transactor
 	placeholder int64 // the revision of the keys that it has written
 
 	mu       sync.Mutex
@@ -33,9 +32,9 @@ type Tx struct {
 	ended    bool
 }
 
-// RequireStore fails the transaction unless it is one of the Store that has these parts.
-func (tx *Tx) RequireStore(store *parts.Parts) error {
-	if tx != nil && tx.parts == store {
+// RequireStore fails the transaction unless it is one of the Store that has this Transactor.
+func (tx *Tx) RequireStore(store *Transactor) error {
+	if tx != nil && tx.owner == store {
 		return nil
 	}
 	return tx.Fail(fault.Invalid("the Tx is of another Store"))
@@ -48,7 +47,7 @@ func (tx *Tx) Fail(cause error) error { return tx.try(func() error { return caus
 func (tx *Tx) Get(key string) (kv *mvccpb.KeyValue, _ error) {
 	err := tx.try(func() error {
 		tx.read[key] = true
-		if err := tx.snapshot.load(tx.ctx, tx.parts.Getter, key); err != nil {
+		if err := tx.snapshot.load(tx.ctx, tx.owner.Getter, key); err != nil {
 			return err
 		}
 		stored := tx.snapshot.kvs[key]
@@ -84,7 +83,7 @@ func (tx *Tx) scan(r span) (kvs []*mvccpb.KeyValue, _ error) {
 			r.values = true
 		}
 		tx.scanned[r] = true
-		if err := tx.snapshot.loadRanges(tx.ctx, tx.parts.KV, []span{r}, nil); err != nil {
+		if err := tx.snapshot.loadRanges(tx.ctx, tx.owner.KV, []span{r}, nil); err != nil {
 			return err
 		}
 		byKey := map[string]*mvccpb.KeyValue{}

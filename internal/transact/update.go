@@ -38,7 +38,7 @@ type Request struct {
 
 	scope conn.Scope
 	needs time.Duration // for its function, if that has once taken too long
-	veto  func() error  // as in write.Options; nil except for a batch
+	veto  func() error  // as in write.Options; nil except for a combination
 }
 
 // Response is store.UpdateResponse.
@@ -58,13 +58,13 @@ type state struct {
 	Revision int64
 }
 
-// turn is the state of one update, or one batch of them, while it has the right to write its key.
+// turn is the state of one update, or one combination of them, while it has the right to write its key.
 type turn struct {
 	*Updater
 	queue   *queue
 	request *Request
 	// expires says that the turn passes on if the function takes too long, and lost that it has. A
-	// batch's turn does not expire, because the batch times each member's function itself.
+	// combination's turn does not expire, because the combination times each caller's function itself.
 	expires, lost bool
 	current       state // never handed out
 	guessed       bool  // current is what the last turn left, and may be out of date
@@ -113,7 +113,7 @@ func (t *turn) run(ctx context.Context) (changed bool, _ error) {
 func (t *turn) change(current *mvccpb.KeyValue) (*Edit, error) {
 	if t.expires && !t.lost {
 		q := t.queue
-		end := q.pace.start(&t.request.needs, func() { t.pass(q) })
+		end := q.turnTimer.start(&t.request.needs, func() { t.pass(q) })
 		defer func() {
 			if t.lost = end(); t.lost {
 				t.queue = &queue{} // a dummy, since the real queue now belongs to the next turn

@@ -29,7 +29,7 @@ import (
 // newUpdater takes the number of seconds in a TTL for the ID of its lease.
 func newUpdater(conn model.Conn, receipts string) (*Updater, *write.Committer) {
 	c := write.NewCommitter(write.Config{Conn: conn, Nests: func() bool { return true }, Leases: leasing.New(conn, nil, nil), ReceiptPrefix: receipts})
-	return New(read.NewGetter(conn, nil, false), func(ctx context.Context, w txn.Write, ttl time.Duration, guards []txn.Guard, veto func() error) (txn.Result, clientv3.LeaseID, error) {
+	return New(read.NewGetter(conn, nil, read.GetterOptions{}), func(ctx context.Context, w txn.Write, ttl time.Duration, guards []txn.Guard, veto func() error) (txn.Result, clientv3.LeaseID, error) {
 		if ttl != 0 {
 			w.LeaseID = clientv3.LeaseID(ttl.Seconds())
 		}
@@ -103,7 +103,7 @@ func inLine(t *testing.T, test func(ctx context.Context, etcd *model.Etcd, l *li
 		run := model.NewRun(0, nil)
 		u, _ := newUpdater(run.Serve, "")
 		test(t.Context(), run.Etcd, newLine(t.Context(), u))
-		time.Sleep(time.Second) // for a batch whose members have all left
+		time.Sleep(time.Second) // for a combination whose callers have all left
 		synctest.Wait()
 		assert.Empty(t, u.queues)
 	})

@@ -111,7 +111,7 @@ func (h *Hub) attach(s *subscriber, p placement) {
 		p.class = behind
 	}
 	f := h.newFeed(t, p.class, &pb.WatchCreateRequest{StartRevision: s.cursor + 1, Fragment: p.fragments})
-	f.floor, t.catchingUp[f] = s.cursor, struct{}{}
+	f.floor, f.failsFast, t.catchingUp[f] = s.cursor, s.BeforeResuming != nil, struct{}{}
 	f.add(s)
 }
 

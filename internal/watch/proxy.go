@@ -90,7 +90,7 @@ func (st *stream) giveUpUnconfirmed(f *feed, r Range) {
 	if unexplained && !p.peers.restartOutdated() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		p.confirmTimeout = min(2*p.confirmTimeout, conn.Patience)
+		p.confirmTimeout = min(2*p.confirmTimeout, conn.NoReplyTimeout)
 	}
 }
 
@@ -138,7 +138,7 @@ func (ps *pools) restartOutdated() (found bool) {
 	for p := range ps.all {
 		p.mu.Lock()
 		for st := range p.streams {
-			if st.wire != nil && st.wire.Peer().Proxy && st.wire.TokenOutdated() {
+			if st.grpcStream != nil && st.grpcStream.Peer().Proxy && st.grpcStream.TokenOutdated() {
 				found = true
 				st.fail(fault.Unavailable("the proxy needs a new token"))
 			}

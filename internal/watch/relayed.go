@@ -109,7 +109,7 @@ func (w *relayedWatch) onCreated(reply *pb.WatchResponse) {
 
 func (w *relayedWatch) onProgress(header *pb.ResponseHeader) {
 	r, st := w.relay, w.feed.stream
-	if st.wire.Peer().TellsProgress() {
+	if st.grpcStream.Peer().TellsProgress() {
 		w.next = max(w.next, header.GetRevision()+1)
 	}
 	// An answer does not say which request it is for. The first to come may be for one of ours, so

@@ -29,6 +29,8 @@ const (
 type feed struct {
 	request *pb.WatchCreateRequest
 	owner   owner
+	// failsFast makes it fail if its stream cannot be opened at the first attempt, where other feeds wait.
+	failsFast bool
 
 	stream  *stream // nil once it has been dropped
 	sent    bool    // its create request has left
@@ -94,11 +96,11 @@ type stream struct {
 	cancel context.CancelFunc
 	work   chan struct{} // wakes the sender
 
-	wire     conn.Stream // nil until it is open
-	outage   error       // why it could not be opened so far
-	failed   bool        // its feeds are being told so
-	paused   bool        // it is not being read
-	progress progress
+	grpcStream conn.Stream // nil until it is open
+	outage     error       // why it could not be opened so far
+	failed     bool        // its feeds are being told so
+	paused     bool        // it is not being read
+	progress   progress
 
 	feeds map[*feed]struct{}
 	// A feed is in unsent, then in unconfirmed, and then in byID. etcd confirms watches in order,
@@ -114,7 +116,7 @@ func (p *pool) add(scope context.Context, key streamKey, f *feed) {
 	alone := key.class == paced || len(f.request.Key)+len(f.request.RangeEnd) > maxSharedRange
 	st := p.accepting[key]
 	// A stream keeps the token that it was opened with, and etcd checks that for each new watch.
-	if st == nil || alone || st.wire != nil && st.wire.TokenOutdated() {
+	if st == nil || alone || st.grpcStream != nil && st.grpcStream.TokenOutdated() {
 		st = &stream{pool: p, key: key, scope: scope, work: make(chan struct{}, 1), feeds: map[*feed]struct{}{}, byID: map[int64]*feed{}}
 		st.progress.rest(time.Now())
 		st.ctx, st.cancel = context.WithCancel(scope)
@@ -199,7 +201,7 @@ func (st *stream) takeRequests(now time.Time) (requests []*pb.WatchRequest, next
 	}
 	st.cancelled = nil
 	// grpc-proxy confirms watches in any order, so there they are created one at a time.
-	peer := st.wire.Peer()
+	peer := st.grpcStream.Peer()
 	for len(st.unsent) > 0 && (!peer.Proxy || len(st.unconfirmed) == 0) {
 		f := st.unsent[0]
 		st.unsent[0], st.unsent = nil, st.unsent[1:]
@@ -268,7 +270,7 @@ func refusal(header *pb.ResponseHeader, reason string) *pb.WatchResponse {
 
 // onRefused asks for f again if the refusal may be due to how it was asked for.
 func (st *stream) onRefused(f *feed, refusal *pb.WatchResponse) {
-	switch outdated := st.wire.TokenOutdated(); {
+	switch outdated := st.grpcStream.TokenOutdated(); {
 	case outdated && !f.moved:
 		f.moved = true
 		f.askAgain()

@@ -46,7 +46,8 @@ type Watch struct {
 	Range
 	Kind  Kind
 	After int64 // the revision after which it starts
-	// BeforeResuming, if not nil, is called after the watch's stream has broken, and can end it.
+	// BeforeResuming, if not nil, is called after the watch's stream has broken or could not be opened,
+	// since etcd may have been restored meanwhile. Its error ends the watch.
 	BeforeResuming func() error
 }
 
@@ -107,7 +108,7 @@ type retries struct {
 
 func (r *retries) pause(failure error) time.Duration {
 	if time.Since(r.last) > time.Second {
-		r.backoff = conn.Backoff{}
+		r.backoff.Reset()
 	}
 	r.last = time.Now()
 	return r.backoff.Next(failure)

@@ -18,26 +18,34 @@ import (
 	"google.golang.org/grpc/mem"
 )
 
-var (
-	// Codec is a call option with which each key and value of a reply gets memory of its own, and so
-	// does the response to each operation. A caller who keeps one does not keep the others alive.
-	Codec = grpc.ForceCodecV2(codec{})
-	// SlabCodec is a call option for a list, with which all keys and values of a reply share one
-	// buffer. They do not overlap, and appending to one does not touch the next.
-	SlabCodec = grpc.ForceCodecV2(codec{slab: true})
-)
+// Codec returns a call option with which each key and value of a reply gets memory of its own, and so
+// does the response to each operation. A caller who keeps one does not keep the others alive.
+func Codec() grpc.CallOption { return option(false) }
 
-var generated = encoding.GetCodecV2(grpcproto.Name)
+// SlabCodec returns a call option for a list, with which all keys and values of a reply share one
+// buffer. They do not overlap, and appending to one does not touch the next.
+func SlabCodec() grpc.CallOption { return option(true) }
 
-type codec struct{ slab bool }
+func option(slab bool) grpc.CallOption {
+	generated := encoding.GetCodecV2(grpcproto.Name)
+	if generated == nil { // the program has replaced it through gRPC's older interface, and so keeps its own
+		return grpc.EmptyCallOption{}
+	}
+	return grpc.ForceCodecV2(codec{generated, slab})
+}
+
+type codec struct {
+	generated encoding.CodecV2
+	slab      bool
+}
 
 // Name is empty, so that requests have the same content type as those of etcd's client.
 func (codec) Name() string { return "" }
 
-func (codec) Marshal(message any) (mem.BufferSlice, error) {
+func (c codec) Marshal(message any) (mem.BufferSlice, error) {
 	t, ok := message.(*pb.TxnRequest)
 	if !ok || !knowsAllFields {
-		return generated.Marshal(message)
+		return c.generated.Marshal(message)
 	}
 	buffer := buffers{}.Get(0)
 	*buffer = appendTxn(*buffer, t)
@@ -60,7 +68,7 @@ func (c codec) Unmarshal(data mem.BufferSlice, message any) error {
 	if d := (decoder{slab: c.slab}); d.message(b, message) {
 		return nil
 	}
-	return generated.Unmarshal(mem.BufferSlice{mem.SliceBuffer(b)}, message)
+	return c.generated.Unmarshal(mem.BufferSlice{mem.SliceBuffer(b)}, message)
 }
 
 // buffers is a mem.BufferPool. gRPC's own pool would serve a batch of 40 KiB with a buffer of 1 MiB,

@@ -11,10 +11,25 @@ import (
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/encoding"
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 )
+
+var separate, slab = codec{generated: encoding.GetCodecV2("proto")}, codec{encoding.GetCodecV2("proto"), true}
+
+// oldCodec has gRPC's first interface for codecs.
+type oldCodec struct{ encoding.Codec }
+
+func (oldCodec) Name() string { return "proto" }
+
+func TestProgramKeepsACodecThatItHasRegisteredTheOldWay(t *testing.T) {
+	encoding.RegisterCodec(oldCodec{})
+	defer encoding.RegisterCodecV2(separate.generated)
+	assert.Equal(t, grpc.EmptyCallOption{}, Codec())
+}
 
 func replies() []proto.Message {
 	return []proto.Message{&pb.RangeResponse{}, &pb.RangeStreamResponse{}, &pb.TxnResponse{}, &pb.WatchResponse{}}
@@ -63,12 +78,12 @@ func marshal(t testing.TB, m proto.Message) []byte {
 // compare checks that the codec and the generated code agree on data, as a request and as each reply.
 func compare(t *testing.T, data []byte) {
 	if request := (&pb.TxnRequest{}); proto.Unmarshal(data, request) == nil {
-		got, err := codec{}.Marshal(request)
+		got, err := separate.Marshal(request)
 		require.NoError(t, err)
 		require.True(t, bytes.Equal(marshal(t, request), got.Materialize()), "the encoding of %v", request)
 		got.Free()
 	}
-	for _, c := range []codec{{}, {slab: true}} {
+	for _, c := range []codec{separate, slab} {
 		for _, got := range replies() {
 			want := proto.Clone(got)
 			wantErr := proto.Unmarshal(data, want)
@@ -124,7 +139,7 @@ func found(keys int) *pb.RangeResponse {
 func TestAllocationsOfAListDoNotGrowWithItsKeys(t *testing.T) {
 	chunk := mem.BufferSlice{mem.SliceBuffer(marshal(t, &pb.RangeStreamResponse{RangeResponse: found(500)}))}
 	var reply pb.RangeStreamResponse
-	assert.Less(t, testing.AllocsPerRun(10, func() { _ = codec{slab: true}.Unmarshal(chunk, &reply) }), 10.0)
+	assert.Less(t, testing.AllocsPerRun(10, func() { _ = slab.Unmarshal(chunk, &reply) }), 10.0)
 	assert.Len(t, reply.RangeResponse.Kvs, 500)
 }
 
@@ -132,7 +147,7 @@ func TestOneCallersResponseKeepsNoOthersAlive(t *testing.T) {
 	read := &pb.ResponseOp{Response: &pb.ResponseOp_ResponseRange{ResponseRange: found(1)}}
 	child := &pb.ResponseOp{Response: &pb.ResponseOp_ResponseTxn{ResponseTxn: &pb.TxnResponse{Responses: []*pb.ResponseOp{read}}}}
 	reply := &pb.TxnResponse{}
-	require.NoError(t, codec{}.Unmarshal(mem.BufferSlice{mem.SliceBuffer(marshal(t, &pb.TxnResponse{Responses: []*pb.ResponseOp{child, child}}))}, reply))
+	require.NoError(t, separate.Unmarshal(mem.BufferSlice{mem.SliceBuffer(marshal(t, &pb.TxnResponse{Responses: []*pb.ResponseOp{child, child}}))}, reply))
 	kept, other := reply.Responses[0], weak.Make(&reply.Responses[1].GetResponseTxn().Responses[0].GetResponseRange().Kvs[0].Value[0])
 	runtime.GC()
 	assert.Nil(t, other.Value())

@@ -19,8 +19,8 @@ type child struct {
 	body  *pb.TxnRequest
 	bytes int // at least what body takes on the wire
 	// simple says that body has no key ranges, no nested transactions and no reads of a past revision.
-	simple            bool
-	patient, borrowed bool // as in Options
+	simple               bool
+	awaitReply, borrowed bool // as in Options
 
 	copied bool   // it has had to queue, and no longer points to its caller's memory
 	values []byte // the copies of its values
@@ -35,7 +35,7 @@ var spareChildren = sync.Pool{New: func() any { return &child{} }}
 func newChild(body *pb.TxnRequest, opts Options) *child {
 	const overhead = 32 // the tags, lengths and numbers around a key
 	w := spareChildren.Get().(*child)
-	w.body, w.simple, w.patient, w.borrowed = body, true, opts.Patient, opts.borrowed
+	w.body, w.simple, w.awaitReply, w.borrowed = body, true, opts.AwaitReply, opts.borrowed
 	for _, c := range body.Compare {
 		w.bytes, w.simple = w.bytes+len(c.Key)+len(c.GetValue())+overhead, w.simple && len(c.RangeEnd) == 0
 		w.add(c.Key, false)

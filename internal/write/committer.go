@@ -37,10 +37,11 @@ type Committer struct {
 	nests   func() bool // see conn.Cluster.Nests
 	log     *slog.Logger
 	metrics *telemetry.Metrics
+	reuse   bool      // as in Config
 	slots   *slotPool // nil without receipts
 	// Writes that only delete and carry no receipt are batched in deletes, and all others in puts.
 	// A full database refuses any transaction that has a put, but must still take deletes.
-	puts, deletes *sharer
+	puts, deletes *batcher
 	// receiptsRefused is when etcd last took a program's write only without its receipt, or nil.
 	receiptsRefused atomic.Pointer[time.Time]
 }
@@ -51,14 +52,15 @@ type Config struct {
 	Nests         func() bool              // see conn.Cluster.Nests
 	Leases        *leasing.Leases
 	ReceiptPrefix string // empty for no receipts
+	Reuse         bool   // no interceptor can keep or change a request, so its memory may be used again
 	Metrics       *telemetry.Metrics
 	Log           *slog.Logger
 }
 
 // NewCommitter returns a Committer.
 func NewCommitter(cfg Config) *Committer {
-	c := &Committer{kv: pb.NewKVClient(cfg.Conn), nests: cfg.Nests, log: cfg.Log, metrics: cfg.Metrics}
-	c.puts, c.deletes = newSharer(c, cfg.ReceiptPrefix != ""), newSharer(c, false)
+	c := &Committer{kv: pb.NewKVClient(cfg.Conn), nests: cfg.Nests, reuse: cfg.Reuse, log: cfg.Log, metrics: cfg.Metrics}
+	c.puts, c.deletes = newBatcher(c, cfg.ReceiptPrefix != ""), newBatcher(c, false)
 	if cfg.ReceiptPrefix != "" {
 		c.slots = newSlotPool(cfg.Conn, cfg.Leases, cfg.ReceiptPrefix)
 	}
@@ -83,12 +85,12 @@ type Options struct {
 	// Group, if not nil, maps a key to the name of its group. Two writes to keys of the same group
 	// never share a transaction, and so never share a revision.
 	Group func(key string) string
-	// Bare sends the write without a receipt, and leaves it out of the counts of conflicts and
+	// NoReceipt sends the write without a receipt, and leaves it out of the counts of conflicts and
 	// unknown outcomes. It is mainly for the library's own keys.
-	Bare bool
-	// Patient makes an attempt wait longer on a member that has stopped answering, where giving up
-	// would leave its outcome unknown. See conn.Patient. A write with a receipt ignores it.
-	Patient bool
+	NoReceipt bool
+	// AwaitReply makes an attempt wait longer on a member that has stopped answering, where giving up
+	// would leave its outcome unknown. See conn.AwaitReply. A write with a receipt ignores it.
+	AwaitReply bool
 	// CallOptions are those of the request that carries the write. It must not share.
 	CallOptions []grpc.CallOption
 	// Veto, if not nil, can end the write between two attempts, while it is certainly not
@@ -111,13 +113,13 @@ type Options struct {
 // sent again after that.
 func (c *Committer) Do(ctx context.Context, body *pb.TxnRequest, opts Options) (*pb.TxnResponse, error) {
 	w := &write{Options: opts, body: body}
-	s := state{body: body, receipt: c.slots != nil && !opts.Bare}
-	w.Patient = w.Patient && !s.receipt // reading the receipt is quicker than waiting
+	s := state{body: body, receipt: c.slots != nil && !opts.NoReceipt}
+	w.AwaitReply = w.AwaitReply && !s.receipt // reading the receipt is quicker than waiting
 	if w.Share {
 		w.child = newChild(body, w.Options)
 	}
 	reply, err := c.run(ctx, w, s)
-	if w.child != nil && err == nil { // after an error, a batch may still be reading it
+	if w.child != nil && err == nil && c.reuse { // after an error, a batch may still be reading it
 		w.child.recycle()
 	}
 	return reply, err
@@ -134,8 +136,8 @@ type write struct {
 // the outcome in the metrics.
 func (c *Committer) run(ctx context.Context, w *write, s state) (reply *pb.TxnResponse, err error) {
 	sent, again := false, false
-	err = conn.Bounded.Repeat(ctx, func() (bool, error) {
-		if w.Veto != nil && !s.doubt.MayHaveApplied() {
+	err = conn.Bounded.Retry(ctx, func() (bool, error) {
+		if w.Veto != nil && !s.attempts.MaybeApplied() {
 			if err, again = w.Veto(), false; err != nil {
 				return false, err
 			}
@@ -151,10 +153,10 @@ func (c *Committer) run(ctx context.Context, w *write, s state) (reply *pb.TxnRe
 		return again, err
 	})
 	if again {
-		err = s.doubt.Qualify(err)
+		err = s.attempts.Qualify(err)
 	}
 	switch {
-	case w.Bare:
+	case w.NoReceipt:
 	case errors.Is(err, fault.ErrOutcomeUnknown):
 		c.metrics.Count(ctx, telemetry.UnknownOutcome)
 	case err == nil && !reply.Succeeded:
@@ -174,7 +176,7 @@ func (c *Committer) attempt(ctx context.Context, w *write, s state) (*pb.TxnResp
 	case share && s.receipt == c.puts.receipts:
 		a, err = c.puts.commit(ctx, w.child)
 	default:
-		a, err = c.send(ctx, w.body, s.receipt, append(patience(w.Patient, w.body), w.CallOptions...)...)
+		a, err = c.send(ctx, w.body, s.receipt, append(awaitOption(w.AwaitReply, w.body), w.CallOptions...)...)
 	}
 	if err != nil || a.reply != nil {
 		return a.reply, err
@@ -186,9 +188,9 @@ func (c *Committer) attempt(ctx context.Context, w *write, s state) (*pb.TxnResp
 }
 
 // patience returns the call option, if any, for a request that carries bodies.
-func patience(patient bool, bodies ...*pb.TxnRequest) []grpc.CallOption {
-	if !patient {
+func awaitOption(awaitReply bool, bodies ...*pb.TxnRequest) []grpc.CallOption {
+	if !awaitReply {
 		return nil
 	}
-	return []grpc.CallOption{conn.Patient{Resendable: !slices.ContainsFunc(bodies, func(t *pb.TxnRequest) bool { return !conn.AppliesAtMostOnce(t) })}}
+	return []grpc.CallOption{conn.AwaitReply{Retryable: !slices.ContainsFunc(bodies, func(t *pb.TxnRequest) bool { return !conn.AppliesAtMostOnce(t) })}}
 }

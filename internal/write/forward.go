@@ -22,7 +22,7 @@ const refusalLasts = 10 * time.Second
 // that it neither changes body nor reads it after returning, and that a receipt never changes what
 // etcd does with the transaction. If one would, the transaction goes without.
 func (c *Committer) Forward(ctx context.Context, body *pb.TxnRequest, opts Options) (*pb.TxnResponse, error) {
-	opts.borrowed, opts.Patient = true, true
+	opts.borrowed, opts.AwaitReply = true, true
 	var refusal error
 	if c.slots != nil && c.takesReceipt(body) {
 		reply, err := c.Do(ctx, body, opts)
@@ -33,7 +33,7 @@ func (c *Committer) Forward(ctx context.Context, body *pb.TxnRequest, opts Optio
 		}
 		refusal = err
 	}
-	opts.Bare = c.slots != nil
+	opts.NoReceipt = c.slots != nil
 	reply, err := c.Do(ctx, body, opts)
 	if err == nil && errors.Is(refusal, rpctypes.ErrPermissionDenied) && !c.refusedLately() {
 		c.receiptsRefused.Store(new(time.Now()))

@@ -17,12 +17,12 @@ type state struct {
 	body    *pb.TxnRequest
 	receipt bool // attempts carry a receipt
 	// doubt holds the attempts that may have been applied, and that no receipt has settled.
-	doubt conn.Doubt
+	attempts conn.Attempts
 }
 
-// errLostAfterResend is why an outcome is unknown when a second attempt loses its comparison: the
+// errLostOnRetry is why an outcome is unknown when a second attempt loses its comparison: the
 // write that it lost to may have been its own first attempt.
-var errLostAfterResend = errors.New("the comparison was lost, perhaps to the first attempt")
+var errLostOnRetry = errors.New("the comparison was lost, perhaps to the first attempt")
 
 // decide takes the reply to an attempt, or its error. It returns the write's next state, whether to
 // send the write again, and the error with which it ends if it is not sent again.
@@ -34,20 +34,20 @@ var errLostAfterResend = errors.New("the comparison was lost, perhaps to the fir
 // receipts any request may be sent again.
 func decide(s state, reply *pb.TxnResponse, err error) (_ state, again bool, _ error) {
 	if err == nil {
-		if !reply.Succeeded && s.doubt.MayHaveApplied() {
-			return s, false, s.doubt.Qualify(errLostAfterResend)
+		if !reply.Succeeded && s.attempts.MaybeApplied() {
+			return s, false, s.attempts.Qualify(errLostOnRetry)
 		}
 		return s, false, nil
 	}
 	failure := fault.Classify(context.Background(), err)
-	s.doubt.Add(failure)
+	s.attempts.Add(failure)
 	switch {
-	case failure.Refused && s.receipt && errors.Is(err, fault.ErrNoSpace) && onlyDeletes(s.body):
+	case failure.NotApplied && s.receipt && errors.Is(err, fault.ErrNoSpace) && onlyDeletes(s.body):
 		s.receipt = false // a full database takes deletes, but not the put of a receipt
 		return s, true, err
-	case failure.Transient && (failure.Refused || conn.AppliesAtMostOnce(s.body)):
+	case failure.Transient && (failure.NotApplied || conn.AppliesAtMostOnce(s.body)):
 		return s, true, err
 	default:
-		return s, false, s.doubt.Qualify(err)
+		return s, false, s.attempts.Qualify(err)
 	}
 }

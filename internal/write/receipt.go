@@ -56,7 +56,7 @@ func (c *Committer) send(ctx context.Context, t *pb.TxnRequest, receipt bool, op
 	}
 	s, err := c.slots.take(ctx)
 	if err != nil {
-		return answer{}, fmt.Errorf("preparing a receipt under %s: %w", fault.Key(c.slots.prefix), fault.Classify(ctx, err).Unsent())
+		return answer{}, fmt.Errorf("preparing a receipt under %s: %w", fault.Key(c.slots.prefix), fault.Classify(ctx, err).AsNotApplied())
 	}
 	key := []byte(s.key)
 	reply, err := c.sendOnce(ctx, &pb.TxnRequest{
@@ -74,7 +74,7 @@ func (c *Committer) send(ctx context.Context, t *pb.TxnRequest, receipt bool, op
 		s.revision = reply.Header.GetRevision()
 	} else if rpc.Found(reply.Responses[last].GetResponseRange()).GetModRevision() != s.revision {
 		c.slots.lose(s)
-		return answer{}, errSlotGone.Unsent()
+		return answer{}, errSlotGone.AsNotApplied()
 	}
 	c.slots.idle <- s
 	reply.Responses = reply.Responses[:last]
@@ -118,7 +118,7 @@ func (c *Committer) sendOnce(ctx context.Context, t *pb.TxnRequest, opts []grpc.
 		return op.GetRequestRange() == nil && !op.GetRequestPut().GetPrevKv() && !op.GetRequestDeleteRange().GetPrevKv()
 	})
 	if size, _ := failure.OversizedMessage(); plain && size > max(minServerReceiveLimit, maxHeaderBytes+maxBytesPerWrite*len(t.Success)) {
-		return nil, failure.Unsent()
+		return nil, failure.AsNotApplied()
 	}
 	return nil, failure
 }
@@ -126,7 +126,7 @@ func (c *Committer) sendOnce(ctx context.Context, t *pb.TxnRequest, opts []grpc.
 // afterFailure returns s to the pool after its attempt has failed. Unless the attempt was certainly
 // refused, it first finds out from s whether the attempt was applied.
 func (c *Committer) afterFailure(ctx context.Context, s *slot, failure *fault.Error) (answer, error) {
-	if failure.Refused {
+	if failure.NotApplied {
 		c.slots.idle <- s
 		return answer{}, failure
 	}
@@ -134,7 +134,7 @@ func (c *Committer) afterFailure(ctx context.Context, s *slot, failure *fault.Er
 	case err != nil:
 		return answer{}, fmt.Errorf("%w; settling it: %w", failure.Final(), err)
 	case header == nil:
-		return answer{}, failure.Unsent()
+		return answer{}, failure.AsNotApplied()
 	default:
 		return answer{header: header, succeeded: true}, nil
 	}
@@ -145,23 +145,23 @@ func (c *Committer) afterFailure(ctx context.Context, s *slot, failure *fault.Er
 // now never will be. After an error, the attempt's outcome is unknown.
 func (p *slotPool) settle(ctx context.Context, s *slot) (*pb.ResponseHeader, error) {
 	key := []byte(s.key)
-	fence := &pb.TxnRequest{
+	void := &pb.TxnRequest{
 		Compare: []*pb.Compare{rpc.ModRevisionIs(key, s.revision)},
 		Success: []*pb.RequestOp{rpc.DeleteOp(key)},
 		Failure: []*pb.RequestOp{rpc.RangeOp(&pb.RangeRequest{Key: key}), rpc.RangeOp(&pb.RangeRequest{Key: []byte(s.lease.anchor)})},
 	}
 	var reply *pb.TxnResponse
-	var earlierFence conn.Doubt
+	var earlierTries conn.Attempts
 	err := conn.Bounded.Do(ctx, func() (err error) {
-		reply, err = p.kv.Txn(ctx, fence)
-		return earlierFence.Note(ctx, err)
+		reply, err = p.kv.Txn(ctx, void)
+		return earlierTries.Note(ctx, err)
 	})
 	if err != nil {
 		p.abandoned <- s
 		return nil, err
 	}
-	fenced := reply.Succeeded
-	if !fenced && len(reply.Responses) == len(fence.Failure) {
+	voided := reply.Succeeded
+	if !voided && len(reply.Responses) == len(void.Failure) {
 		now, anchor := rpc.Found(reply.Responses[0].GetResponseRange()), rpc.Found(reply.Responses[1].GetResponseRange())
 		if now.GetModRevision() > s.revision {
 			s.revision, reply.Header.Revision = now.ModRevision, now.ModRevision
@@ -170,9 +170,9 @@ func (p *slotPool) settle(ctx context.Context, s *slot) (*pb.ResponseHeader, err
 		}
 		// The slot is gone. If the anchor is still there, the lease has not expired, so the slot
 		// was deleted by an earlier try at this fence whose reply was lost.
-		fenced = earlierFence.MayHaveApplied() && anchor != nil
+		voided = earlierTries.MaybeApplied() && anchor != nil
 	}
-	if !fenced {
+	if !voided {
 		p.lose(s)
 		return nil, errSlotGone
 	}

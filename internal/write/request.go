@@ -35,14 +35,16 @@ func (c *Committer) CommitWith(ctx context.Context, r txn.Request, compares []*p
 	e.Compare, e.Success = append(e.Compare, compares...), append(e.Success, ops...)
 	reply, err := c.Do(ctx, &e.TxnRequest, opts)
 	if err != nil {
-		if errors.Is(err, errLostAfterResend) { // also name the guard that failed, if one did
+		if errors.Is(err, errLostOnRetry) { // also name the guard that failed, if one did
 			if _, failed := decode(r, reply); failed != nil {
 				err = fmt.Errorf("%w; %w", err, failed)
 			}
 		}
 		return txn.Result{}, nil, err // a batch may still be reading e
 	}
-	e.recycle()
+	if c.reuse {
+		e.recycle()
+	}
 	result, err := decode(r, reply)
 	if !result.Succeeded || opts.verdictOnly {
 		return result, nil, err

@@ -62,7 +62,7 @@ func simulate(ctx context.Context, run *model.Run, sc scenario, how setting) err
 	defer c.Close()
 	if how.shared {
 		// Each write goes in a batch, beside one that succeeds and one that loses.
-		for _, s := range []*sharer{c.puts, c.deletes} {
+		for _, s := range []*batcher{c.puts, c.deletes} {
 			s.queue.SendAlone = func(ctx context.Context, w *child) (answer, error) {
 				sibling := func(key string, revision int64) *child {
 					return &child{body: &encode(txn.Request{Writes: []txn.Write{{Key: key, Delete: true, ExpectedRevision: revision}}}).TxnRequest}

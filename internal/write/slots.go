@@ -97,7 +97,7 @@ func (p *slotPool) take(ctx context.Context) (*slot, error) {
 			case p.existing <- struct{}{}:
 				return p.makeSlot(ctx)
 			case <-time.After(slotWait):
-				return nil, fault.Unavailable("all receipt slots are in use").Unsent()
+				return nil, fault.Unavailable("all receipt slots are in use").AsNotApplied()
 			case <-ctx.Done():
 				return nil, ctx.Err()
 			}
@@ -138,7 +138,7 @@ func (p *slotPool) makeSlot(ctx context.Context) (*slot, error) {
 	case errors.Is(failure, fault.ErrLeaseNotFound):
 		p.lose(s)
 		return nil, errSlotGone
-	case failure.Refused:
+	case failure.NotApplied:
 		p.free()
 	default:
 		p.abandoned <- s
@@ -157,7 +157,7 @@ func (p *slotPool) currentLease(ctx context.Context) (*slotLease, error) {
 	case p.granting <- struct{}{}:
 		defer func() { <-p.granting }()
 	case <-time.After(slotWait):
-		return nil, fault.Unavailable("the receipts' lease has not been granted yet").Unsent()
+		return nil, fault.Unavailable("the receipts' lease has not been granted yet").AsNotApplied()
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	case <-p.ctx.Done():

@@ -16,7 +16,7 @@ import (
 const (
 	// A consistent read waits for the watch this long, beyond four round trips.
 	// etcd serves a watch that lags every 100 ms.
-	progressPatience = 250 * time.Millisecond
+	progressWait = 250 * time.Millisecond
 	// revisionReadCost paces the sharing. A caller adds nothing to a shared read,
 	// so this is about what it would spend on its own.
 	revisionReadCost = 15 * time.Microsecond
@@ -34,26 +34,26 @@ func (m *Mirror) consistent(ctx context.Context, costly bool) (_ *snapshot, revi
 	if s := m.current.Load(); s.isVerified() && s.revision >= revision {
 		return s, revision, nil
 	}
-	patience := progressPatience + 4*time.Since(began)
+	wait := progressWait + 4*time.Since(began)
 	// Half of the caller's time is left for etcd. But a caller who has next to none must
 	// not start a list, which would outlast it.
 	if deadline, ok := ctx.Deadline(); ok && costly {
-		patience = min(patience, max(time.Until(deadline)/2, progressPatience))
+		wait = min(wait, max(time.Until(deadline)/2, progressWait))
 	} else if ok {
-		patience = min(patience, time.Until(deadline)/2)
+		wait = min(wait, time.Until(deadline)/2)
 	}
 	for {
 		if costly {
-			_, _ = m.awaitFor(ctx, conn.Patience-time.Since(began), 0) // the rest says what is wrong
+			_, _ = m.awaitFor(ctx, conn.NoReplyTimeout-time.Since(began), 0) // the rest says what is wrong
 		}
 		if s := m.current.Load(); !s.isVerified() || s.revision < min(m.overdue.Load(), revision) {
 			return nil, revision, ctx.Err()
 		}
-		s, err := m.awaitFor(ctx, patience, revision)
+		s, err := m.awaitFor(ctx, wait, revision)
 		switch {
 		case !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil:
 			return s, revision, err
-		case patience < progressPatience:
+		case wait < progressWait:
 			return nil, revision, nil // which says nothing about the watch
 		case m.current.Load().isVerified():
 			m.overdue.Store(revision)

@@ -63,7 +63,7 @@ func (m *Mirror) watch() error {
 	err := m.parts.Watches.Run(ctx, w, func(revision int64, events []*mvccpb.Event) bool {
 		s, changes := m.current.Load().after(revision, events)
 		if len(events) > 0 {
-			m.backlog.add(s, changes)
+			m.recent.add(s, changes)
 		}
 		if m.saver != nil {
 			m.saver.note(s, events, false)
@@ -100,7 +100,7 @@ func (m *Mirror) relist(ctx context.Context) error {
 	}
 	m.verifiedAt, m.verifiedIn = time.Now(), m.parts.Cluster.History().Epoch()
 	s.clusterID, s.verifiedIn = m.parts.Cluster.ID(), m.verifiedIn
-	m.backlog.clear()
+	m.recent.clear()
 	if m.saver != nil {
 		m.saver.note(s, nil, true)
 	}

@@ -47,12 +47,12 @@ type Options struct {
 // concurrent use.
 type Mirror struct {
 	store  *store.Store
-	parts  *parts.Parts // of store
+	parts  parts.Mirror // of store
 	prefix string
 	saver  *saver // nil without a file
 
 	current atomic.Pointer[snapshot]
-	backlog backlog
+	recent  recentSteps
 	inTouch atomic.Bool
 	trouble atomic.Pointer[error] // why it is not in touch
 
@@ -80,7 +80,7 @@ type Mirror struct {
 // exists, even while etcd is unreachable, and otherwise from a list, which ctx
 // bounds. To start without etcd, open the Store with store.WithLazyConnect.
 func Open(ctx context.Context, s *store.Store, prefix string, opts Options) (*Mirror, error) {
-	m := &Mirror{store: s, prefix: prefix, backlog: backlog{pins: map[*atomic.Int64]bool{}}, stopped: make(chan struct{})}
+	m := &Mirror{store: s, prefix: prefix, recent: recentSteps{pins: map[*atomic.Int64]bool{}}, stopped: make(chan struct{})}
 	m.ctx, m.stop = context.WithCancelCause(conn.InScopeOf(ctx, context.Background()))
 	m.shareRevisionReads()
 	m.close = sync.OnceValue(m.shutDown)
@@ -100,7 +100,7 @@ func (m *Mirror) open(ctx context.Context, path string) error {
 	if m.store == nil {
 		return fmt.Errorf("%w: nil Store", store.ErrInvalid)
 	}
-	m.parts = hidden.Of(m.store)
+	m.parts = hidden.Of(m.store).Mirror
 	if path != "" {
 		f, saved, err := openFile(path, m.prefix)
 		if err != nil {

@@ -56,7 +56,7 @@ func NewView[T any](m *Mirror, c *resource.Collection[T], indexes Indexes[T]) (*
 		return nil, err
 	}
 	v := &View[T]{mirror: m, failures: make(chan struct{}, 1), stop: stop, stopped: make(chan struct{})}
-	needed, release := m.backlog.pin(s.seq)
+	needed, release := m.recent.pin(s.seq)
 	first := newContents(c, maps.Clone(indexes)).at(s)
 	first.position = v.past.restart(s.revision)
 	v.current.Store(first)

@@ -49,7 +49,7 @@ func (t Tx[T]) Get(ref Ref) (Object[T], error) {
 }
 
 func (t Tx[T]) get(key string) (*mvccpb.KeyValue, error) {
-	if err := t.tx.RequireStore(hidden.Of(t.c.store)); err != nil {
+	if err := t.tx.RequireStore(hidden.Of(t.c.store).Transactor); err != nil {
 		return nil, err
 	}
 	return t.tx.Get(key)
@@ -66,7 +66,7 @@ func (t Tx[T]) List(opts ListOptions) ([]Object[T], error) {
 	if opts.untyped() != (store.ListOptions{}) {
 		err = fault.Invalid("a transaction lists whole ranges, at its own revision")
 	}
-	if err := cmp.Or(err, t.tx.RequireStore(hidden.Of(t.c.store))); err != nil {
+	if err := cmp.Or(err, t.tx.RequireStore(hidden.Of(t.c.store).Transactor)); err != nil {
 		return nil, t.c.annotateScope("list", err)
 	}
 	var page Page[T]

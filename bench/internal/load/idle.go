@@ -95,9 +95,10 @@ func poll(ctx context.Context, get func()) {
 
 // Cost is what an idle crowd takes, beyond what was in use before it came.
 type Cost struct {
-	EtcdCores   float64 `json:"etcdCores"` // with etcd's own idling
-	EtcdBytes   float64 `json:"etcdResidentBytes"`
-	ClientBytes float64 `json:"clientHeapAndStackBytes"`
+	EtcdCores    float64 `json:"etcdCores"` // with etcd's own idling
+	EtcdRequests float64 `json:"etcdRequestsPerSecond"`
+	EtcdBytes    float64 `json:"etcdResidentBytes"`
+	ClientBytes  float64 `json:"clientHeapAndStackBytes"`
 }
 
 // Run measures the crowd of one contender, on an etcd of its own.
@@ -143,7 +144,8 @@ func (d Idle) Run(ctx context.Context, program string, who Contender) (Cost, err
 	time.Sleep(d.idling)
 	after := etcd.Usage(ctx)
 	return Cost{
-		EtcdCores: (after.CPU - before.CPU) / d.idling.Seconds(), EtcdBytes: after.Resident - empty.Resident, ClientBytes: ownBytes() - own,
+		EtcdCores: (after.CPU - before.CPU) / d.idling.Seconds(), EtcdRequests: (after.Requests - before.Requests) / d.idling.Seconds(),
+		EtcdBytes: after.Resident - empty.Resident, ClientBytes: ownBytes() - own,
 	}, ctx.Err()
 }
 

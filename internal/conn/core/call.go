@@ -6,14 +6,14 @@ import (
 )
 
 const (
-	// Patience is how long a call without a deadline waits on a connection that
+	// NoReplyTimeout is how long a call without a deadline waits on a connection that
 	// shows no life.
-	Patience = 30 * time.Second
-	// patientWriteLasts is more than the 7 s for which etcd works on a write.
-	patientWriteLasts = 10 * time.Second
-	// resendTakes is how long before its deadline a patient write stops waiting, if it can be sent
+	NoReplyTimeout = 30 * time.Second
+	// longestReplyWait is more than the 7 s for which etcd works on a write.
+	longestReplyWait = 10 * time.Second
+	// retryTakes is how long before its deadline a patient write stops waiting, if it can be sent
 	// again, so that there is time for the second attempt.
-	resendTakes = time.Second
+	retryTakes = time.Second
 	// electionGrace is the time that a new leader gets to commit the proposals that it inherited,
 	// before a write from before the election counts as lost.
 	electionGrace = 200 * time.Millisecond
@@ -40,8 +40,9 @@ type Call struct {
 	Kind            Kind
 	Unary           bool
 	ViaLeader       bool      // it is no write, but like one it is lost if the leader is
-	Patient         bool      // it is a write whose caller would rather wait than not know
-	Resendable      bool      // it is a patient write that applies at most once, or a Local call that is cheap to repeat
+	AwaitReply      bool      // it is a write whose caller would rather wait than not know
+	Retryable       bool      // that write applies at most once
+	Cheap           bool      // it is a Local call that costs next to nothing to retry
 	Began, Deadline time.Time // Deadline is zero if there is none
 }
 
@@ -52,14 +53,14 @@ func (c *Core) ReasonToAbandon(conn *Conn, call Call) string {
 	switch {
 	case c.Foreign(conn.member):
 		return "the member is of another cluster"
-	case call.Patient && conn.silence(now) != well && c.worthWaitingFor(call, now):
+	case call.AwaitReply && conn.silence(now) != well && c.worthWaitingFor(call, now):
 		return ""
 	case c.shouldMove(conn, call, now), call.Kind == Stream && conn.member.main().behind() && c.best == well:
 		return "the member was set aside"
 	case (call.Kind == Write || call.ViaLeader) && c.lostInElection(conn, call, now):
 		return "the leader changed"
-	case call.Unary && call.Deadline.IsZero() && conn.owesAnswer() && min(c.since(conn.quietSince, now), now.Sub(call.Began)) > Patience:
-		return "no reply in " + Patience.String()
+	case call.Unary && call.Deadline.IsZero() && conn.owesAnswer() && min(c.since(conn.quietSince, now), now.Sub(call.Began)) > NoReplyTimeout:
+		return "no reply in " + NoReplyTimeout.String()
 	default:
 		return ""
 	}
@@ -68,11 +69,11 @@ func (c *Core) ReasonToAbandon(conn *Conn, call Call) string {
 // worthWaitingFor reports whether a patient write should stay on a connection that is not
 // well. The link may only be stalled, and then the answer is still to come.
 func (c *Core) worthWaitingFor(call Call, now time.Time) bool {
-	if !call.Resendable {
-		return now.Sub(call.Began) < patientWriteLasts
+	if !call.Retryable {
+		return now.Sub(call.Began) < longestReplyWait
 	}
-	timeLeft := call.Deadline.IsZero() || call.Deadline.Sub(now) > resendTakes
-	return now.Sub(call.Began) < patientWriteLasts/2 && timeLeft && !call.Began.Before(c.election.noticed)
+	timeLeft := call.Deadline.IsZero() || call.Deadline.Sub(now) > retryTakes
+	return now.Sub(call.Began) < longestReplyWait/2 && timeLeft && !call.Began.Before(c.election.noticed)
 }
 
 // shouldMove reports whether call would fare better on another connection. That requires a member
@@ -95,7 +96,7 @@ func (c *Core) shouldMove(conn *Conn, call Call, now time.Time) bool {
 		halfGone := !call.Deadline.IsZero() && now.Sub(call.Began) > call.Deadline.Sub(now)
 		return silence == silent || halfGone
 	case Local:
-		return (silence == silent || call.Resendable) && !conn.leaderless
+		return (silence == silent || call.Cheap) && !conn.leaderless
 	default:
 		return silence == silent
 	}

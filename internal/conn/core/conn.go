@@ -43,7 +43,7 @@ type Conn struct {
 	member  *Member
 	use     Use
 	retired bool // it takes no new calls, and closes after its last one
-	spent   bool // it is lost or has failed for good, and must be replaced
+	dead    bool // it is lost or has failed for good, and must be replaced
 	added   time.Time
 
 	proven     bool   // a probe has been answered, and has set cluster and noProgress
@@ -105,10 +105,10 @@ func (c *Core) Observe(conn *Conn, a Activity, now time.Time) {
 	if a.Calls > 0 {
 		c.calls, c.wanted = c.calls+a.Calls, now
 	}
-	if a.Lost && !conn.spent {
+	if a.Lost && !conn.dead {
 		c.noteLoss(conn, false, now)
-		conn.spent = true
-		c.Doubt(now)
+		conn.dead = true
+		c.ProbeAll(now)
 	}
 	if a.Served && !conn.member.Refuses(now) {
 		conn.member.refusal = refusal{}
@@ -161,14 +161,14 @@ func (c *Core) Failed(conn *Conn, f Failure, now time.Time) {
 	}
 	if conn.failure == nil && !conn.retired {
 		c.noteLoss(conn, f.Leaderless, now)
-		c.Doubt(now)
+		c.ProbeAll(now)
 	}
 	// A member that starts to answer, if not yet usefully, is about to change again.
 	if conn.failure == nil || !conn.leaderless && (f.Leaderless || f.Learner) || errors.Is(f.Cause, ErrOtherCluster) && !errors.Is(conn.failure, ErrOtherCluster) {
 		conn.failingSince = now
 	}
 	conn.failure, conn.leaderless, conn.learner = f.Cause, f.Leaderless || f.Learner, f.Learner
-	conn.spent = conn.spent || !conn.leaderless
+	conn.dead = conn.dead || !conn.leaderless
 }
 
 // Probe is the result of asking a member to prove that it has a quorum.

@@ -47,7 +47,7 @@ type Core struct {
 
 	calls            int       // how many calls have begun, in all
 	wanted           time.Time // when a call last began, or found no member
-	doubted          time.Time // when Doubt was last called; earlier probes are out of date
+	probeAllAt       time.Time // when ProbeAll was last called; earlier probes are out of date
 	behindSeen       time.Time // when a member last showed too low a revision
 	avoidLeaderUntil time.Time // until then, the leader is not preferred; see avoidLeaderFor
 	stepped          time.Time // the last Step
@@ -97,7 +97,7 @@ func (c *Core) Step(now time.Time) Plan {
 	var plan Plan
 	for _, m := range c.members {
 		if m.replaceMain(now) {
-			c.Doubt(now)
+			c.ProbeAll(now)
 		}
 	}
 	c.vote(now, &plan)

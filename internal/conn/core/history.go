@@ -23,7 +23,7 @@ func (c *Core) Behind(conn *Conn, now time.Time) {
 		return
 	}
 	if !conn.behind() {
-		c.Doubt(now)
+		c.ProbeAll(now)
 	}
 	conn.behindAt = now
 }
@@ -40,9 +40,9 @@ func (c *Core) noteRestore(now time.Time, plan *Plan) {
 	for _, m := range c.members {
 		switch main := m.main(); {
 		case c.Foreign(m), main.silence(now) == silent:
-		case main.failure != nil && !main.probing && !main.probeSent.Before(c.doubted):
+		case main.failure != nil && !main.probing && !main.probeSent.Before(c.probeAllAt):
 		case main.behind():
-			confirmed = confirmed || !main.behindAt.Before(c.doubted)
+			confirmed = confirmed || !main.behindAt.Before(c.probeAllAt)
 		default:
 			return // it is not behind, or has yet to say
 		}

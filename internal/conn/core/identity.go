@@ -56,9 +56,9 @@ func (c *Core) ClusterID() uint64 { return c.identity.id }
 func (c *Core) Admits(conn *Conn) bool {
 	known := c.identity.id
 	if conn.use != Main {
-		return conn.proven && !conn.spent && conn.cluster == known && conn.failure == nil
+		return conn.proven && !conn.dead && conn.cluster == known && conn.failure == nil
 	}
-	return conn.proven && !conn.spent && (conn.cluster == known || conn.cluster == 0 || known == 0)
+	return conn.proven && !conn.dead && (conn.cluster == known || conn.cluster == 0 || known == 0)
 }
 
 // belongs reports whether m has shown that it is of the chosen cluster, and may carry calls.
@@ -112,7 +112,7 @@ func (c *Core) identify(conn *Conn, p Probe, now time.Time) bool {
 		}
 	}
 	if p.ClusterID != m.clusterID && m.clusterID != 0 {
-		c.Doubt(now)
+		c.ProbeAll(now)
 	}
 	if p.ClusterID != m.clusterID {
 		m.formerCluster, m.moved = m.clusterID, now

@@ -83,8 +83,8 @@ func (m *Member) Configured() bool { return m.configured }
 // Configure takes note that the user has named m.
 func (m *Member) Configure() { m.configured = true }
 
-// NeedsMain reports whether m's Main connection is spent, so that another must be added.
-func (m *Member) NeedsMain() bool { return m.main().spent }
+// NeedsMain reports whether m's Main connection is dead, so that another must be added.
+func (m *Member) NeedsMain() bool { return m.main().dead }
 
 // Problem says why m is not healthy, as of the last Step, or is empty.
 func (m *Member) Problem() string { return m.problem }
@@ -196,7 +196,7 @@ func (c *Core) planConns(m *Member, now time.Time, plan *Plan) {
 		return done
 	})
 	for _, conn := range m.conns[1:] {
-		broken := conn.spent || conn.failure != nil || conn.silence(now) == silent || main.failure != nil && conn.open == 0
+		broken := conn.dead || conn.failure != nil || conn.silence(now) == silent || main.failure != nil && conn.open == 0
 		if conn.provedAt.IsZero() {
 			// One that never came up stays a while, or else each call would dial another.
 			broken = !conn.probing && now.Sub(conn.added) > redialAfter || now.Sub(conn.added) > spareLasts

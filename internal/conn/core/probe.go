@@ -25,8 +25,8 @@ const (
 	idleProbeInterval = 40 * time.Second
 )
 
-// Doubt takes note of a sign that something has changed, and has every member probed.
-func (c *Core) Doubt(now time.Time) { c.doubted = now }
+// ProbeAll takes note of a sign that something has changed, and has every member probed.
+func (c *Core) ProbeAll(now time.Time) { c.probeAllAt = now }
 
 // Wanted takes note that a call has found no member to go to.
 func (c *Core) Wanted(now time.Time) { c.wanted = now }
@@ -39,7 +39,7 @@ func (c *Core) planProbes(now time.Time, plan *Plan) {
 		for _, conn := range m.conns {
 			// The idle time differs between members, so that they are not all probed at once.
 			idle := now.Sub(conn.received) >= idleProbeInterval+time.Duration(i%3)*slowProbeInterval
-			if conn.probing || conn.spent || now.Sub(conn.probeSent) < max(c.probeInterval(conn, suspicious, idle, now), conn.backoff()) {
+			if conn.probing || conn.dead || now.Sub(conn.probeSent) < max(c.probeInterval(conn, suspicious, idle, now), conn.backoff()) {
 				continue
 			}
 			if !conn.owesAnswer() {
@@ -87,9 +87,9 @@ func (c *Core) probeInterval(conn *Conn, suspicious, idle bool, now time.Time) t
 	case conn.probeSent.IsZero(), conn.use == Main && conn.failure == nil && !c.isConfirmed(m):
 		return 0
 	case conn.use != Main && conn.use != Spare && conn.open == 0: // nothing depends on it
-	case conn.failure == nil && (suspicious || conn.probeSent.Before(c.doubted)):
+	case conn.failure == nil && (suspicious || conn.probeSent.Before(c.probeAllAt)):
 		return roundInterval
-	case conn.probeSent.Before(c.doubted), conn.use == Spare, unwell && wanted && (c.best != well || suspicious), avoided && c.calls-conn.callsThen >= callsPerProbe:
+	case conn.probeSent.Before(c.probeAllAt), conn.use == Spare, unwell && wanted && (c.best != well || suspicious), avoided && c.calls-conn.callsThen >= callsPerProbe:
 		return busyProbeInterval
 	case !conn.waiting.IsZero():
 		return min(max(now.Sub(conn.waiting)/4, busyProbeInterval), slowProbeInterval)

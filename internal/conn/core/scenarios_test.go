@@ -22,7 +22,7 @@ func TestSilentMemberLosesItsCallsCheapestFirst(t *testing.T) {
 	get, write := w.call(main, SmallRead, 0), w.call(main, Write, 0)
 	hurried, list, watch := w.call(bulk, LargeRead, 2*time.Second), w.call(bulk, LargeRead, 0), w.call(streams, Stream, 0)
 	status := w.call(main, Local, 0)
-	status.Resendable = true
+	status.Cheap = true
 	n.frozen = true
 
 	assert.Less(t, w.until(time.Minute, get.ended), 700*ms)
@@ -478,13 +478,13 @@ func TestFurtherConnectionMustShowTheClustersID(t *testing.T) {
 
 func TestPatientWritesWaitOutAStalledLink(t *testing.T) {
 	for _, c := range []struct {
-		resendable     bool
+		retryable      bool
 		timeout, stays time.Duration
 	}{{false, 0, 10 * time.Second}, {true, 0, 5 * time.Second}, {true, 4 * time.Second, 3 * time.Second}} {
 		w := settled(3)
 		w.nodes[0].frozen = true
 		write := w.call(w.nodes[0].links[0], Write, c.timeout)
-		write.Patient, write.Resendable = true, c.resendable
+		write.AwaitReply, write.Retryable = true, c.retryable
 		assert.InDelta(t, c.stays.Seconds(), w.until(time.Minute, write.ended).Seconds(), 0.2)
 	}
 }

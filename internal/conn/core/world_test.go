@@ -94,7 +94,7 @@ func (w *world) call(l *link, kind Kind, timeout time.Duration) *flight {
 
 // notice stands for the call, or the broken connection, by which a Store learns of a change.
 func (w *world) notice() {
-	w.core.Doubt(w.now)
+	w.core.ProbeAll(w.now)
 	w.step()
 }
 

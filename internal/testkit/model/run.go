@@ -114,7 +114,7 @@ func (r *Run) Serve(ctx context.Context, request proto.Message) (proto.Message, 
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if err := ctx.Err(); err != nil {
-		return nil, fault.Classify(ctx, err).Unsent()
+		return nil, fault.Classify(ctx, err).AsNotApplied()
 	}
 	_, isTxn := request.(*pb.TxnRequest)
 	_, isPut := request.(*pb.PutRequest)
@@ -128,7 +128,7 @@ func (r *Run) Serve(ctx context.Context, request proto.Message) (proto.Message, 
 		case Refused:
 			return nil, rpctypes.ErrGRPCNoLeader
 		case Held, HeldToTheEnd:
-			held, released := fault.Unavailable("the write was held back").Unsent(), make(chan struct{})
+			held, released := fault.Unavailable("the write was held back").AsNotApplied(), make(chan struct{})
 			if held.Ready = released; step == Held {
 				close(released)
 			} else {

@@ -43,12 +43,12 @@ func TestWhatMayFollowInABatch(t *testing.T) {
 		"the same key":              {childOf("a", "", 1), batch.Alone},
 		"a write of the guard":      {childOf("guard", "", 1), batch.Alone},
 		"a guard on the write":      {childOf("b", "a", 1), batch.Alone},
-		"too many bytes":            {childOf("b", "", maxSharedBytes-50), batch.NextBatch},
+		"too many bytes":            {childOf("b", "", maxBatchBytes-50), batch.NextBatch},
 		"another group":             {childOf("b", "", 1, "nodes"), batch.InBatch},
 		"the same group":            {childOf("b", "", 1, "pods"), batch.NextBatch},
 		"the same group among many": {childOf("b", "", 1, "nodes", "pods"), batch.NextBatch},
 	} {
-		place := newSharer(nil, false).plan()
+		place := newBatcher(nil, false).plan()
 		assert.Equal(t, batch.InBatch, place(childOf("a", "guard", 1, "pods")))
 		assert.Equal(t, tc.want, place(tc.second), name)
 	}
@@ -56,7 +56,7 @@ func TestWhatMayFollowInABatch(t *testing.T) {
 
 func TestBatchLeavesRoomForItsWidestChild(t *testing.T) {
 	for limit, want := range map[int]int{batch.DefaultOps: 126, 16: 14} {
-		s := newSharer(nil, false)
+		s := newBatcher(nil, false)
 		s.ops.Refused(2 * limit)
 		place, n := s.plan(), 0
 		for place(childOf(fmt.Sprint(n), "guard", 1)) == batch.InBatch {

@@ -18,11 +18,11 @@ import (
 // one of them limits how many calls may run, each side would wait for the other for ever. So a request
 // that is kept too long goes round the interceptors, with the headers that they gave a waiting call.
 
-// interceptorPatience is how long the interceptors may keep such a request.
-const interceptorPatience = 250 * time.Millisecond
+// bypassAfter is how long the interceptors may keep such a request.
+const bypassAfter = 250 * time.Millisecond
 
 // unasked is a connection as the requests use it that no caller has made.
-type unasked struct{ *conn }
+type ownRequests struct{ *conn }
 
 // passage settles which of the two ways sends a request. A context holds it under its own zero value.
 type passage struct{ taken *atomic.Int32 }
@@ -41,7 +41,7 @@ func depart(ctx context.Context, method string, request, reply any, cc *grpc.Cli
 }
 
 // Invoke sends the request once.
-func (u unasked) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
+func (u ownRequests) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
 	c := u.member.cluster
 	if len(c.cfg.DialOptions) == 0 {
 		return u.conn.Invoke(ctx, method, request, reply, opts...)
@@ -54,7 +54,7 @@ func (u unasked) Invoke(ctx context.Context, method string, request, reply any, 
 		case err := <-done:
 			proto.Merge(reply.(proto.Message), own)
 			return err
-		case <-time.After(interceptorPatience):
+		case <-time.After(bypassAfter):
 		}
 		if headers := c.waiting.Load(); headers != nil && p.take(roundInterceptors) {
 			md, _ := metadata.FromOutgoingContext(ctx)

@@ -19,11 +19,11 @@ const (
 var errOvertaken = errors.New("the turn was lost")
 
 // pace says how long a function may keep its turn. It is safe for concurrent use.
-type pace struct{ lastOvertaken atomic.Pointer[time.Time] }
+type turnTimer struct{ lastOvertaken atomic.Pointer[time.Time] }
 
 // allows returns how long a function may keep its turn. needs, which is 0 unless the function has
 // been overtaken before, is the least that it gets.
-func (p *pace) allows(needs time.Duration) time.Duration {
+func (p *turnTimer) allows(needs time.Duration) time.Duration {
 	if last := p.lastOvertaken.Load(); last != nil && time.Since(*last) < contentionLasts {
 		return max(shortTurnLasts, needs)
 	}
@@ -31,14 +31,14 @@ func (p *pace) allows(needs time.Duration) time.Duration {
 }
 
 // overtake records that a function has just lost its turn for taking too long.
-func (p *pace) overtake() { p.lastOvertaken.Store(new(time.Now())) }
+func (p *turnTimer) overtake() { p.lastOvertaken.Store(new(time.Now())) }
 
 // needsAfter returns what to allow the next run of a function that began then, and was overtaken.
 func needsAfter(began time.Time) time.Duration { return min(2*time.Since(began), longestTurn) }
 
 // start calls pass if a function that is about to run takes too long. The function's caller
 // then calls end, which reports whether that happened, and raises needs if so.
-func (p *pace) start(needs *time.Duration, pass func()) (end func() (overtaken bool)) {
+func (p *turnTimer) start(needs *time.Duration, pass func()) (end func() (overtaken bool)) {
 	began := time.Now()
 	expiry := time.AfterFunc(p.allows(*needs), func() {
 		p.overtake()

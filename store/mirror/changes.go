@@ -18,10 +18,10 @@ import (
 // current one. A queue for each consumer would have to block the Mirror, grow
 // without bound, or lose changes.
 const (
-	maxBacklogSteps = 1024
-	maxBacklogBytes = 4 << 20
+	maxRecentSteps = 1024
+	maxRecentBytes = 4 << 20
 	// The backlog grows this many times for a View, whose watchers need every revision.
-	viewBacklog = 16
+	viewFactor = 16
 )
 
 // Watch yields the changes to the copy under prefix, which must start with the
@@ -78,7 +78,7 @@ func (m *Mirror) next(ctx context.Context, s *snapshot, prefix string) (*snapsho
 	if err := m.wait(ctx, s.changed); err != nil {
 		return nil, nil, err
 	}
-	next, found := m.backlog.get(s.seq + 1)
+	next, found := m.recent.get(s.seq + 1)
 	if !found {
 		current := m.current.Load()
 		return current, current.since(s, prefix), nil
@@ -93,7 +93,7 @@ func (m *Mirror) next(ctx context.Context, s *snapshot, prefix string) (*snapsho
 }
 
 // backlog holds the last steps, which have consecutive seqs.
-type backlog struct {
+type recentSteps struct {
 	mu    sync.Mutex
 	steps []step
 	bytes int
@@ -101,7 +101,7 @@ type backlog struct {
 }
 
 // pin keeps the steps after reached, within limits, until release is called.
-func (b *backlog) pin(seq int64) (reached *atomic.Int64, release func()) {
+func (b *recentSteps) pin(seq int64) (reached *atomic.Int64, release func()) {
 	reached = new(atomic.Int64)
 	reached.Store(seq)
 	b.mu.Lock()
@@ -115,13 +115,13 @@ func (b *backlog) pin(seq int64) (reached *atomic.Int64, release func()) {
 }
 
 // overfull reports whether the oldest step should go. The caller holds mu.
-func (b *backlog) overfull() bool {
-	if len(b.steps) <= maxBacklogSteps && b.bytes <= maxBacklogBytes {
+func (b *recentSteps) overfull() bool {
+	if len(b.steps) <= maxRecentSteps && b.bytes <= maxRecentBytes {
 		return false
 	}
 	for reached := range b.pins {
 		if reached.Load() < b.steps[0].seq {
-			return len(b.steps) > viewBacklog*maxBacklogSteps || b.bytes > viewBacklog*maxBacklogBytes
+			return len(b.steps) > viewFactor*maxRecentSteps || b.bytes > viewFactor*maxRecentBytes
 		}
 	}
 	return true
@@ -134,7 +134,7 @@ type step struct {
 	bytes   int
 }
 
-func (b *backlog) add(s *snapshot, changes []change) {
+func (b *recentSteps) add(s *snapshot, changes []change) {
 	const entryOverhead = 100
 	added := step{snapshot: s, changes: changes}
 	for _, c := range changes {
@@ -153,7 +153,7 @@ func (b *backlog) add(s *snapshot, changes []change) {
 	}
 }
 
-func (b *backlog) get(seq int64) (_ step, found bool) {
+func (b *recentSteps) get(seq int64) (_ step, found bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if len(b.steps) == 0 || seq < b.steps[0].seq {
@@ -162,7 +162,7 @@ func (b *backlog) get(seq int64) (_ step, found bool) {
 	return b.steps[seq-b.steps[0].seq], true
 }
 
-func (b *backlog) clear() {
+func (b *recentSteps) clear() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.steps, b.bytes = nil, 0

@@ -17,19 +17,19 @@ import (
 )
 
 const (
-	// maxSharedBytes bounds a batch. It is below minServerReceiveLimit, so a batch that is too
+	// maxBatchBytes bounds a batch. It is below minServerReceiveLimit, so a batch that is too
 	// large gets etcd's own error, which is a certain refusal, and not gRPC's ambiguous one.
-	maxSharedBytes = 448 << 10
-	// sharedWriteCost is about what etcd spends on one write of a batch.
-	sharedWriteCost = 40 * time.Microsecond
+	maxBatchBytes = 448 << 10
+	// batchedWriteCost is about what etcd spends on one write of a batch.
+	batchedWriteCost = 40 * time.Microsecond
 )
 
-// sharer sends queued transactions nested in one parent transaction, and calls them its children.
+// batcher sends queued transactions nested in one parent transaction, and calls them its children.
 // Each child keeps its own comparisons, so each caller gets its own verdict. One flat transaction
 // would be cheaper to encode, but a single lost comparison would fail everyone in it.
 //
 // With receipts, the batch has one receipt for all its children.
-type sharer struct {
+type batcher struct {
 	*Committer
 	receipts   bool
 	queue      batch.Queues[*child, answer]
@@ -37,19 +37,19 @@ type sharer struct {
 	recent     recentGroups
 }
 
-func newSharer(c *Committer, receipts bool) *sharer {
-	s := &sharer{Committer: c, receipts: receipts}
-	s.queue.Plan, s.queue.Send, s.queue.SendAlone, s.queue.CallCost = s.plan, s.sendBatch, s.sendAlone, sharedWriteCost
+func newBatcher(c *Committer, receipts bool) *batcher {
+	s := &batcher{Committer: c, receipts: receipts}
+	s.queue.Plan, s.queue.Send, s.queue.SendAlone, s.queue.CallCost = s.plan, s.sendBatch, s.sendAlone, batchedWriteCost
 	s.queue.Queued, s.queue.Touches = (*child).ownValues, (*child).touches
 	return s
 }
 
 // commit makes one attempt at w, in a batch or alone.
-func (s *sharer) commit(ctx context.Context, w *child) (answer, error) {
+func (s *batcher) commit(ctx context.Context, w *child) (answer, error) {
 	// A write goes alone if its keys cannot be checked against the others', or if it would fill
 	// much of a batch. Sharing saves next to nothing on a large write, and would delay the small
 	// ones.
-	if !w.simple || w.bytes >= min(conn.LargeBytes, s.bytes.Get(maxSharedBytes)/2) || s.sizeOf(nil).plus(w).ops() >= s.ops.Get(batch.DefaultOps) {
+	if !w.simple || w.bytes >= min(conn.LargeBytes, s.bytes.Get(maxBatchBytes)/2) || s.sizeOf(nil).plus(w).ops() >= s.ops.Get(batch.DefaultOps) {
 		return s.sendAlone(ctx, w)
 	}
 	if s.recent.allSame(w.groups) {
@@ -58,13 +58,13 @@ func (s *sharer) commit(ctx context.Context, w *child) (answer, error) {
 	return s.queue.Do(ctx, w)
 }
 
-func (s *sharer) sendAlone(ctx context.Context, w *child) (answer, error) {
-	return s.send(ctx, w.body, s.receipts, patience(w.patient, w.body)...)
+func (s *batcher) sendAlone(ctx context.Context, w *child) (answer, error) {
+	return s.send(ctx, w.body, s.receipts, awaitOption(w.awaitReply, w.body)...)
 }
 
 // plan returns the function that fills one batch, for batch.Queues.Plan.
-func (s *sharer) plan() func(*child) batch.Placement {
-	maxOps, maxBytes := s.ops.Get(batch.DefaultOps), s.bytes.Get(maxSharedBytes)
+func (s *batcher) plan() func(*child) batch.Placement {
+	maxOps, maxBytes := s.ops.Get(batch.DefaultOps), s.bytes.Get(maxBatchBytes)
 	total := s.sizeOf(nil)
 	var all footprint
 	return func(w *child) batch.Placement {
@@ -83,27 +83,27 @@ func (s *sharer) plan() func(*child) batch.Placement {
 
 // sendBatch sends children in one transaction, and splits its answer among them. If etcd refuses
 // the whole, each caller is told to send its own write, which shows who was at fault.
-func (s *sharer) sendBatch(ctx context.Context, children []*child) ([]answer, error) {
+func (s *batcher) sendBatch(ctx context.Context, children []*child) ([]answer, error) {
 	s.metrics.Batch(ctx, "write", len(children))
 	if w := children[0]; len(children) == 1 { // nesting would only cost etcd time
 		a, err := s.sendAlone(ctx, w)
 		return []answer{a}, err
 	}
 	parent := &pb.TxnRequest{Success: make([]*pb.RequestOp, len(children))}
-	var patient []*pb.TxnRequest
+	var awaitReply []*pb.TxnRequest
 	for i, w := range children {
 		w.op.Request, w.nested.RequestTxn, parent.Success[i] = &w.nested, w.body, &w.op
-		if w.patient {
-			patient = append(patient, w.body)
+		if w.awaitReply {
+			awaitReply = append(awaitReply, w.body)
 		}
 	}
 	// A reply that was too large for the client would cost everyone their verdict.
-	opts := append(patience(len(patient) > 0, patient...), grpc.MaxCallRecvMsgSize(math.MaxInt32))
+	opts := append(awaitOption(len(awaitReply) > 0, awaitReply...), grpc.MaxCallRecvMsgSize(math.MaxInt32))
 	all, err := s.send(ctx, parent, s.receipts, opts...)
 	if err != nil {
 		failure := fault.Classify(ctx, err)
 		switch {
-		case !failure.Refused || failure.Transient:
+		case !failure.NotApplied || failure.Transient:
 			return nil, err
 		case errors.Is(failure, rpctypes.ErrTooManyOps):
 			s.ops.Refused(s.sizeOf(children).ops())
@@ -147,7 +147,7 @@ func (r *recentGroups) allSame(groups []uint64) bool {
 type batchSize struct{ children, widest, bytes int }
 
 // sizeOf returns the size of a batch of children. A receipt counts as one more child.
-func (s *sharer) sizeOf(children []*child) (size batchSize) {
+func (s *batcher) sizeOf(children []*child) (size batchSize) {
 	if s.receipts {
 		size.children = 1
 	}

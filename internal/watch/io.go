@@ -40,11 +40,16 @@ func (st *stream) open() error {
 		opts = append(slices.Clip(opts), conn.Paced{})
 	}
 	return conn.Unbounded.Do(st.ctx, func() error {
-		wire, err := st.pool.cc.NewStream(st.ctx, &pb.Watch_ServiceDesc.Streams[0], pb.Watch_Watch_FullMethodName, opts...)
+		grpcStream, err := st.pool.cc.NewStream(st.ctx, &pb.Watch_ServiceDesc.Streams[0], pb.Watch_Watch_FullMethodName, opts...)
 		st.pool.mu.Lock()
 		defer st.pool.mu.Unlock()
-		st.wire, _ = wire.(conn.Stream)
+		st.grpcStream, _ = grpcStream.(conn.Stream)
 		st.outage = err
+		for f := range st.feeds {
+			if f.failsFast && err != nil {
+				f.fail(err)
+			}
+		}
 		return err
 	})
 }
@@ -58,7 +63,7 @@ func (st *stream) send() {
 		requests, next := st.takeRequests(time.Now())
 		st.pool.mu.Unlock()
 		for _, request := range requests {
-			if st.wire.SendMsg(request) != nil {
+			if st.grpcStream.SendMsg(request) != nil {
 				return
 			}
 		}
@@ -76,7 +81,7 @@ func (st *stream) receive() error {
 	for {
 		st.pool.awaitRoom(st)
 		reply := &pb.WatchResponse{}
-		switch err := st.wire.RecvMsg(reply); {
+		switch err := st.grpcStream.RecvMsg(reply); {
 		case errors.Is(err, io.EOF):
 			return fault.Unavailable("the server ended the watch")
 		case err != nil:

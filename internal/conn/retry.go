@@ -62,8 +62,8 @@ type Retrying struct{ grpc.ClientConnInterface }
 // Invoke implements grpc.ClientConnInterface. The error is classified, and says whether
 // a change may have been made.
 func (c Retrying) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
-	var doubt Doubt
-	err := Bounded.Repeat(ctx, func() (bool, error) {
+	var attempts Attempts
+	err := Bounded.Retry(ctx, func() (bool, error) {
 		err := c.ClientConnInterface.Invoke(ctx, method, request, reply, opts...)
 		if err == nil {
 			return false, nil
@@ -72,24 +72,24 @@ func (c Retrying) Invoke(ctx context.Context, method string, request, reply any,
 		// A grant without an answer leaves no doubt worth reporting: nobody knows the lease's ID,
 		// so it stays empty and expires.
 		if effect != changesNothing && method != pb.Lease_LeaseGrant_FullMethodName {
-			doubt.Add(failure)
+			attempts.Add(failure)
 		}
-		return failure.Transient && (failure.Refused || effect != changesAgain), failure
+		return failure.Transient && (failure.NotApplied || effect != changesAgain), failure
 	})
 	switch {
 	case err == nil:
 		return nil
-	case doubt.MayHaveApplied() && method == pb.Lease_LeaseRevoke_FullMethodName:
+	case attempts.MaybeApplied() && method == pb.Lease_LeaseRevoke_FullMethodName:
 		return fault.Unknown(err) // etcd's client repeats this too, and reports the last attempt's error
 	default:
-		return doubt.Qualify(err)
+		return attempts.Qualify(err)
 	}
 }
 
-// Patient is a call option for a write whose caller would rather wait than get an unknown outcome.
+// AwaitReply is a call option for a write whose caller would rather wait than get an unknown outcome.
 // Such a write is not abandoned on a silent member for 10 seconds, which is longer than etcd works
 // on it. If it can safely be sent again, it waits for 5 seconds at most, and not past an election.
-type Patient struct {
+type AwaitReply struct {
 	grpc.EmptyCallOption
-	Resendable bool
+	Retryable bool
 }
