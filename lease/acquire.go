@@ -55,8 +55,9 @@ func (r *Registry) createWhenFree(ctx context.Context, name, holder string, d ti
 	}
 }
 
-// awaitTurn returns nil once it is time for another attempt: the lease, held at
-// the given revision, has been free for the crowd's delay, or may have.
+// awaitTurn waits for a lease that was held at the revision after. It returns nil when it is time to try
+// for the lease again. That is when the lease has been free for the crowd's delay, or when the watch may
+// have missed a change.
 func (r *Registry) awaitTurn(ctx context.Context, name string, after int64, c *crowd) error {
 	watching, stop := context.WithCancel(ctx)
 	defer stop()
@@ -77,8 +78,9 @@ func (r *Registry) awaitTurn(ctx context.Context, name string, after int64, c *c
 	return err
 }
 
-// watchTenure shows each change of name's tenure key after the given revision to
-// more. It returns nil once more returns false, or changes may have been missed.
+// watchTenure calls more with each change of name's tenure key after the given revision. It returns nil
+// when more returns false, and also when a compaction or a restore may have hidden a change. The caller
+// must then read the lease again.
 func (r *Registry) watchTenure(ctx context.Context, name string, after int64, more func(*mvccpb.Event) bool) error {
 	w := watch.Watch{Range: watch.Range{Key: r.tenureKey(name)}, After: after}
 	err := r.store().Watches.Run(ctx, w, func(_ int64, events []*mvccpb.Event) bool { return more(events[len(events)-1]) })
@@ -94,18 +96,19 @@ const (
 	shortestWindow, longestWindow = 20 * time.Millisecond, 2 * time.Second
 )
 
-// crowd keeps the waiters for a lease from all rushing at it when it falls free.
-// An attempt that loses costs etcd three writes.
+// crowd is what one waiter has learnt about the others that want the same lease. It keeps them from all
+// rushing at the lease when it falls free, since each attempt that loses costs etcd three writes.
 //
-// A waiter that has been beaten once waits a random time within a window, and
-// stays put if another takes the lease meanwhile. Late times are exponentially
-// more likely, so the earliest waiter is well ahead of the second however many
-// there are. A queue of keys, as in clientv3's Mutex, would be fair as well, but
-// a waiter that crashed would hold up the rest until its lease expired.
+// A waiter that has lost once waits for a random time before its next attempt, and skips the attempt if
+// another takes the lease meanwhile. Long delays are exponentially more likely than short ones. So however
+// many waiters there are, the earliest is usually well ahead of the second.
+//
+// A queue of keys, as in clientv3's Mutex, would also be fair. But a waiter that crashed would then hold up
+// the others until its own lease expired.
 type crowd struct {
-	window          time.Duration // 0 until it has been beaten
+	window          time.Duration // the longest delay; 0 until this waiter has lost to another
 	holder          string        // who took the lease last
-	sameHolderTwice bool          // and the time before
+	sameHolderTwice bool          // one holder has taken the lease the last two times
 }
 
 func (c *crowd) takenBy(tenure *mvccpb.KeyValue) {
@@ -113,8 +116,8 @@ func (c *crowd) takenBy(tenure *mvccpb.KeyValue) {
 	c.sameHolderTwice, c.holder = l.Holder == c.holder, l.Holder
 }
 
-// beaten takes note that another waiter was first. outrun says that this one had
-// written by then, which shows that the window is short for the round trip.
+// beaten records that another waiter got the lease first. outrun says that this waiter had already sent its
+// own write by then. The delays were then too short to keep the two apart, so the window grows.
 func (c *crowd) beaten(outrun bool) {
 	if outrun {
 		c.window = min(3*c.window, longestWindow)
@@ -123,8 +126,9 @@ func (c *crowd) beaten(outrun bool) {
 }
 
 func (c *crowd) delay() time.Duration {
-	// A holder that comes straight back has not been beaten, so it never waits. It
-	// must be raced, though the less often the larger the crowd has proved.
+	// A holder that releases the lease and at once acquires it again has never lost, so it never waits. The
+	// others would starve unless they sometimes tried at once too. The wider the window, the more waiters
+	// there probably are, and the less often each of them does so.
 	if c.sameHolderTwice && c.window > 0 && rand.N(c.window) < 3*shortestWindow {
 		return 0
 	}

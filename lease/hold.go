@@ -14,8 +14,8 @@ import (
 // Hold renews a tenure in the background until it is released or lost. It is
 // safe for concurrent use.
 type Hold struct {
-	// Only the keeper's renewals decide how long the Hold stands. Storing
-	// RenewTime and watching the tenure can end it early, but never delay those.
+	// The keeper renews the etcd lease, and that alone keeps the Hold valid. The goroutines that store
+	// RenewTime and watch the tenure key can end the Hold early, but they never delay a renewal.
 	keeper   *leasing.Keeper
 	registry *Registry
 	lease    atomic.Pointer[Lease]
@@ -55,15 +55,16 @@ func (h *Hold) Lease() Lease { return *h.lease.Load() }
 // ErrReleased or ErrClosed.
 func (h *Hold) Context() context.Context { return h.keeper.Context() }
 
-// Valid reports whether the Hold stands. It looks at the clock, so it is right
-// even when the process has just woken and Context has not ended yet.
+// Valid reports whether the Hold can still be relied on. It checks the clock, so it is right even if the
+// process has just woken from a pause and Context has not ended yet.
 func (h *Hold) Valid() bool { return h.keeper.Valid() }
 
-// Release ends the Hold, and then the tenure if it still stands, so that a
-// waiter takes over at once. If ctx has ended, or derives from the Hold's, it
-// goes on for up to 5 seconds, or until a deadline of ctx that is still to come.
-// It never waits for longer than the tenure would last anyway, or a second. It may be
-// called again, and after a loss.
+// Release ends the Hold and its tenure, so that a waiter can take over at once. You may call it more than
+// once, and after the lease was lost.
+//
+// At shutdown ctx has often ended already, or derives from the Hold's own context. Release then still tries
+// for up to 5 seconds, or until ctx's deadline if that is sooner and still to come. In any case it stops
+// waiting for etcd when the tenure would have expired anyway, or after a second if that is later.
 func (h *Hold) Release(ctx context.Context) error {
 	return annotate("release", h.Lease().Name, h.keeper.Release(ctx))
 }
@@ -88,7 +89,8 @@ func (h *Hold) stampLoop() {
 	}
 }
 
-// watchLoop notices a loss at once, where a renewal would take a while.
+// watchLoop watches the tenure key, so that the Hold ends as soon as the tenure does. Otherwise only the
+// next renewal would notice.
 func (h *Hold) watchLoop() {
 	l := h.Lease()
 	for after := l.Fence; ; {

@@ -1,9 +1,9 @@
-// Package lease has named leases, which are the equivalent of Kubernetes'
-// coordination Lease, and sessions. They come from Store.Leases and Store.NewSession.
+// Package lease has named leases, which work like Kubernetes' coordination Lease, and sessions. You get
+// them from Store.Leases and Store.NewSession.
 //
-// Holding a lease by the clock is only advice, since a process can be paused
-// at any moment. What excludes a deposed holder is [Lease.Guard] on its writes
-// to the store, and [Lease.Fence] on its writes elsewhere.
+// A process can be paused at any moment, also just after it has checked that it holds a lease. So that
+// check alone cannot keep a former holder from acting. To exclude one, add [Lease.Guard] to its writes to
+// the store, and pass [Lease.Fence] with its writes to any other system.
 package lease
 
 import (
@@ -46,7 +46,8 @@ type Lease struct {
 	Holder string // empty when the lease is free
 	// Duration is how long the tenure lasts without renewal, in whole seconds.
 	Duration time.Duration
-	// AcquireTime and RenewTime are by the writer's clock, and decide nothing.
+	// AcquireTime and RenewTime come from the clock of the process that wrote them. They are for information
+	// only.
 	AcquireTime, RenewTime time.Time
 	// Transitions counts changes of holder since the lease was created.
 	Transitions int64
@@ -56,8 +57,8 @@ type Lease struct {
 	Fence int64
 }
 
-// Guard holds while this tenure does, renewals included. It never holds for a
-// free or zero Lease.
+// Guard returns a guard that holds for as long as this tenure lasts, across renewals. The guard of a free
+// Lease, or of the zero Lease, never holds.
 func (l Lease) Guard() txn.Guard {
 	if l.Key == "" || l.Fence <= 0 {
 		return txn.Guard{Key: "\x00", ModRevision: math.MaxInt64}

@@ -10,9 +10,10 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// A name has two keys. Its record outlives its holders and changes with each
-// renewal. Its tenure key sits on the tenure's own etcd lease and is written
-// once, so that its mod revision can guard writes.
+// A named lease is stored in two keys. The record key stays when the lease is free, and is rewritten at
+// each renewal. The tenure key exists only while the lease is held, because it is attached to an etcd
+// lease. It is written once for each tenure, so its mod revision identifies the tenure and can guard
+// writes.
 const (
 	recordSuffix = "/record"
 	tenureSuffix = "/tenure"
@@ -70,7 +71,7 @@ func (s state) exists() bool { return s.record != nil || s.tenure != nil }
 
 func (s state) etcdLease() clientv3.LeaseID { return clientv3.LeaseID(s.tenure.GetLease()) }
 
-// standing reports whether l's tenure is the current one.
+// standing reports whether l's tenure is still the current one.
 func (s state) standing(l Lease) bool {
 	return s.tenure != nil && s.tenure.ModRevision == l.Fence && string(s.tenure.Key) == l.Key
 }

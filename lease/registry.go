@@ -35,7 +35,8 @@ func (r *Registry) store() *parts.Registry { return hidden.Of(r) }
 func (r *Registry) recordKey(name string) string { return r.store().Prefix + name + recordSuffix }
 func (r *Registry) tenureKey(name string) string { return r.store().Prefix + name + tenureSuffix }
 
-// commit goes without a receipt, since a tenure's own etcd lease settles its outcome.
+// commit writes without a receipt. It needs none, because begin can tell from the etcd lease whether a
+// write was applied.
 func (r *Registry) commit(ctx context.Context, request txn.Request) (txn.Result, error) {
 	return r.store().Committer.Commit(ctx, request, write.Options{NoReceipt: true})
 }
@@ -131,9 +132,10 @@ func (r *Registry) Create(ctx context.Context, name, holder string, d time.Durat
 	return t.Lease, annotate("create", name, err)
 }
 
+// errOutrun is added to ErrHeld if the lease was free when we read it, and another waiter wrote first.
 var errOutrun = errors.New("who was quicker")
 
-// create also returns the revision at which it found the lease held.
+// create implements Create. If the lease is held, it also returns the revision at which it saw that.
 func (r *Registry) create(ctx context.Context, name, holder string, d time.Duration) (tenure, int64, error) {
 	if err := errors.Join(checkHolder(holder), leasing.CheckTTL(d)); err != nil {
 		return tenure{}, 0, err
@@ -216,15 +218,16 @@ func (r *Registry) renew(ctx context.Context, l Lease) (tenure, error) {
 		return tenure{}, leasing.Lost(err)
 	}
 	t := tenure{l, leasing.Grant{ID: s.etcdLease(), TTL: l.Duration, Sent: renewal.Sent}}
-	// RenewTime must not use up the time that the renewal has won.
+	// The lease is already running down, so storing RenewTime may take only a small part of its duration.
 	ctx, cancel := context.WithTimeout(ctx, min(max(t.Duration/5, 400*time.Millisecond), conn.NoReplyTimeout))
 	defer cancel()
 	t.Lease, err = r.stamp(ctx, s, t.Lease)
 	return t, err
 }
 
-// stamp stores a new RenewTime over the state s, and returns l with it. If that
-// cannot be done it returns l as it was, and fails only with ErrLost.
+// stamp stores a new RenewTime in the record, if that is still as in s, and returns l with the new time.
+// RenewTime decides nothing, so if the write fails, stamp returns l unchanged and no error. Only a lost
+// tenure is an error.
 func (r *Registry) stamp(ctx context.Context, s state, l Lease) (Lease, error) {
 	stamped := l
 	stamped.RenewTime = now()

@@ -10,8 +10,8 @@ import (
 	"github.com/modrev-kv/modrev/internal/leasing"
 )
 
-// Session is one etcd lease that is kept alive, without writes, for keys that
-// must go when their process does. It is safe for concurrent use.
+// Session is an etcd lease that is renewed in the background. Attach keys to it that should disappear when
+// this process does. Its renewals write nothing to etcd's history. It is safe for concurrent use.
 type Session struct{ kept }
 
 type kept = hidden.Field[*leasing.Keeper]
@@ -26,13 +26,14 @@ func (s *Session) ID() clientv3.LeaseID { return s.keeper().ID }
 // if it could not be renewed in time, ErrReleased after Close, or ErrClosed.
 func (s *Session) Context() context.Context { return s.keeper().Context() }
 
-// Valid reports whether the Session stands. It looks at the clock, so it is right
-// even when the process has just woken and Context has not ended yet.
+// Valid reports whether the Session can still be relied on. It checks the clock, so it is right even if the
+// process has just woken from a pause and Context has not ended yet.
 func (s *Session) Valid() bool { return s.keeper().Valid() }
 
-// Close ends the Session and revokes its lease, which deletes its keys. If ctx
-// has ended, it takes up to 5 seconds for that all the same. It never waits for longer
-// than the lease would last anyway, or a second. It may be called again.
+// Close ends the Session and revokes its lease, which deletes its keys. You may call it more than once.
+//
+// If ctx has already ended, Close still tries for up to 5 seconds. It stops waiting for etcd when the lease
+// would have expired anyway, or after a second if that is later.
 func (s *Session) Close(ctx context.Context) error {
 	if err := s.keeper().Release(ctx); err != nil {
 		return fmt.Errorf("modrev: close session %x: %w", int64(s.ID()), err)

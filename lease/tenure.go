@@ -15,23 +15,25 @@ import (
 	"github.com/modrev-kv/modrev/txn"
 )
 
-// discardTimeout bounds the revoking of an etcd lease that would expire anyway.
+// discardTimeout bounds the attempt to revoke an etcd lease that is no longer needed. If that fails, the
+// lease expires by itself.
 const discardTimeout = time.Second
 
 var errContended = fmt.Errorf("%w: the lease keeps changing", ErrUnavailable)
 
-// tenure is a held Lease, and its etcd lease.
+// tenure is a Lease that has a holder, together with the etcd lease that keeps it held.
 type tenure struct {
 	Lease
 	grant leasing.Grant
 }
 
-// begin starts a tenure from the state s, or from any later one that allowed
-// accepts.
+// begin starts a tenure for holder. s is the state of the lease that the caller has read, and allowed says
+// whether a tenure may begin from a given state. If the state changes meanwhile, begin reads it and asks
+// allowed again.
 //
-// The tenure's etcd lease is known to nobody else, so a tenure key that sits
-// on it is ours: that settles an unknown outcome, where the holder's name,
-// which two processes may share, would not.
+// If the outcome of the write is unknown, begin reads the tenure key. Nobody else knows the etcd lease that
+// begin has just granted, so a key on that lease must be ours. The holder's name could not tell that, since
+// two processes may use the same name.
 func (r *Registry) begin(ctx context.Context, s state, holder string, d time.Duration, allowed func(state) error) (tenure, error) {
 	if err := allowed(s); err != nil {
 		return tenure{}, err
@@ -48,28 +50,29 @@ func (r *Registry) begin(ctx context.Context, s state, holder string, d time.Dur
 	if err == nil {
 		return tenure{pending.lease, leasing.Grant{ID: id, TTL: d, Sent: grant.Sent}}, nil
 	}
+	// This was a transfer, and the new holder may already be at work. So its etcd lease must not be revoked.
 	if pending.attempts.MaybeApplied() && s.tenure != nil {
 		// The new holder of a transfer may already be at work.
 		return tenure{}, pending.attempts.Qualify(err)
 	}
-	// Without its etcd lease, an attempt that is still on its way cannot be applied.
+	// Once the etcd lease is revoked, an attempt that is still on its way can no longer be applied.
 	if r.discard(ctx, id) && !pending.leftRecord(ctx) {
 		return tenure{}, err
 	}
 	return tenure{}, pending.attempts.Qualify(err)
 }
 
-// claim is a tenure that is being written.
+// pendingTenure is a tenure that is being written.
 type pendingTenure struct {
 	*Registry
 	lease         Lease
 	etcdLease     clientv3.LeaseID
 	attempts      conn.Attempts
-	firstExpected int64 // the mod revision of the record that the first attempt of unknown outcome expected
+	firstExpected int64 // the record's mod revision before the first attempt whose outcome is unknown
 }
 
-// leftRecord reports whether an attempt may have been applied. Its record would then
-// have outlived the tenure.
+// leftRecord reports whether an attempt may have been applied before the etcd lease was revoked. Revoking
+// deletes only the tenure key, so such an attempt would have left a changed record behind.
 func (c *pendingTenure) leftRecord(ctx context.Context) bool {
 	if !c.attempts.MaybeApplied() {
 		return false
@@ -80,7 +83,8 @@ func (c *pendingTenure) leftRecord(ctx context.Context) bool {
 	return err != nil || s.record.GetModRevision() != c.firstExpected
 }
 
-// install writes the tenure over s, or over a later state that allowed accepts.
+// install writes the tenure over the state s. If that has changed, it reads the new state, and tries again
+// for as long as allowed accepts that.
 func (c *pendingTenure) install(ctx context.Context, s state, allowed func(state) error) error {
 	return conn.Bounded.Retry(ctx, func() (again bool, err error) {
 		written, err := c.write(ctx, s)
@@ -102,8 +106,8 @@ func (c *pendingTenure) install(ctx context.Context, s state, allowed func(state
 	})
 }
 
-// write makes one commit over s. With neither success nor an error, a read must
-// tell what became of it.
+// write commits both keys once, provided that they are still as in s. If it returns false without an error,
+// the comparison was lost or the outcome is unknown, and the caller must read the keys to learn which.
 func (c *pendingTenure) write(ctx context.Context, s state) (written bool, _ error) {
 	l := &c.lease
 	l.Transitions = 0

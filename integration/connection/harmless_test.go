@@ -3,7 +3,6 @@ package connection
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net"
 	"path"
 	"sync/atomic"
@@ -145,10 +144,17 @@ func TestLeaderThatRefusesWhatTheOthersAcceptIsSetAside(t *testing.T) {
 			}
 			s, began := rig.Open(t, cfg), time.Now()
 			rig.Eventually(t, "all are healthy", func() bool { return rig.Healthy(t, s) == 3 })
-			for i := range 100 {
-				require.NoError(t, rig.Second(s.GetMany(rig.Within(t, 20*time.Second), []string{"a", fmt.Sprint(i)}, store.GetOptions{})))
+			read := func() {
+				require.NoError(t, rig.Second(s.GetMany(rig.Within(t, 20*time.Second), []string{"a", "b"}, store.GetOptions{})))
 			}
-			assert.Positive(t, refusals.Load())
+			// On a busy machine, the leader can be avoided at first for having answered a probe slowly.
+			rig.Eventually(t, "the leader has refused a read", func() bool {
+				read()
+				return refusals.Load() > 0
+			})
+			for range 100 {
+				read()
+			}
 			assert.LessOrEqual(t, max(refusals.Load(), signIns.Load()), 4+int64(time.Since(began).Seconds()))
 		})
 	}

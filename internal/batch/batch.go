@@ -1,13 +1,11 @@
 // Package batch lets concurrent calls share a request.
 //
-// A caller sends its own request at once, unless etcd is busy enough for a wait
-// to cost nothing. Then it queues, and the queue leaves as one request when an
-// earlier one ends, or when that free time is up. No fixed
-// timer forms a batch: one would delay a lone caller, while a queue that fills
-// as etcd works grows with the load by itself. Nor is the number of requests in
-// flight fixed: far from etcd, callers would then queue for a round trip while
-// etcd sat idle. A call never joins a request that has already left, which is
-// what keeps shared reads linearizable.
+// A caller sends its own request at once, unless etcd is busy enough for a wait to cost nothing. Then it
+// joins a batch, which leaves as one request when an earlier request ends, or when that free time is up. No
+// fixed timer forms a batch: one would delay a lone caller, while a batch that fills as etcd works grows
+// with the load by itself. Nor is the number of requests in flight fixed: far from etcd, callers would then
+// wait for a round trip while etcd sat idle. A call never joins a request that has already left, which is
+// what keeps batched reads linearizable.
 package batch
 
 import (

@@ -8,10 +8,11 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// Attempts tracks whether any attempt of a call may have been applied. The last
-// attempt's error says nothing about the earlier ones. The zero value has seen none.
+// Attempts remembers whether any failed attempt of a call may have been applied. The error of the last
+// attempt cannot tell that, since it says nothing about the earlier ones. The zero value has seen no
+// attempt.
 type Attempts struct {
-	first *fault.Error // the failure of the first attempt that was not certainly refused
+	first *fault.Error // the first failure after which the request may have been applied
 }
 
 // Add takes note of an attempt that failed.
@@ -21,7 +22,7 @@ func (d *Attempts) Add(failure *fault.Error) {
 	}
 }
 
-// Note is Add for the result, which may be nil, of an attempt under ctx. It returns err.
+// Note records the result of an attempt that was made under ctx, and returns it. err may be nil.
 func (d *Attempts) Note(ctx context.Context, err error) error {
 	if err != nil {
 		d.Add(fault.Classify(ctx, err))
@@ -29,7 +30,7 @@ func (d *Attempts) Note(ctx context.Context, err error) error {
 	return err
 }
 
-// MaybeApplied reports whether an attempt has left its outcome open.
+// MaybeApplied reports whether any of the failed attempts may have been applied.
 func (d Attempts) MaybeApplied() bool { return d.first != nil }
 
 // Qualify returns err, which ended the call, as an unknown outcome if an attempt

@@ -25,22 +25,23 @@ type call struct {
 	client  *ClientCall // nil for a Store's own call
 	conn    *conn
 	token   *string
-	ctx     context.Context // the caller's, cancellable, with the metadata
+	ctx     context.Context // derived from the caller's; it has the request's metadata, and a review can cancel it
 	cancel  context.CancelCauseFunc
 	peer    peer.Peer // empty if gRPC opened no stream
-	// unanswered is when a stream sent its oldest request since it last received a message, or nil.
-	// If that is too long ago, the connection is probed.
+	// unanswered is when a stream sent its first request since it last received a message, or nil if it has
+	// sent none. If that is too long ago, the connection is probed.
 	unanswered atomic.Pointer[time.Time]
-	// pinned says that a stream has passed on a part of its answer and cannot be resumed, so that
-	// abandoning it would only turn a delay into an error.
+	// pinned says that a stream has given its caller a part of the answer, and cannot be resumed elsewhere.
+	// It is never abandoned, since that would only turn a delay into an error.
 	pinned atomic.Bool
 }
 
-// neverEnds is the deadline, for package core, of a ClientCall that has none.
+// neverEnds stands in for the deadline of a ClientCall that has none. Package core gives up on a call
+// without a deadline after NoReplyTimeout, and etcd's client would not.
 var neverEnds = time.Now().Add(math.MaxInt64 / 4)
 
-// current describes call as it is now. A stream that waits for a renewal is as cheap to move as a
-// small read, and the member must get its answer from the leader.
+// current describes call to package core. A stream that is waiting for a lease renewal is described as a
+// small read that depends on the leader, because it is as cheap to move as one.
 func (call *call) current() core.Call {
 	if sent := call.unanswered.Load(); sent != nil && call.traffic.renewal {
 		return core.Call{Kind: core.SmallRead, ViaLeader: true, Began: *sent}
@@ -89,8 +90,9 @@ func (c *Cluster) invoke(ctx context.Context, token *string, method string, requ
 // restoreWait is how long a write whose reply shows too low a revision waits to learn why.
 const restoreWait = 3 * time.Second
 
-// checkWrite is checkReply for a write, which cannot simply be sent again. If its revision is too low
-// because the whole cluster has been restored, the reply is true. The other members tell that.
+// checkWrite is checkReply for a write. A read whose reply has too low a revision is simply retried, but a
+// write cannot be. If the whole cluster has been restored from a backup, its reply is true. So checkWrite
+// waits until the other members have shown whether that has happened.
 func (c *Cluster) checkWrite(ctx context.Context, call *call, reply any, epoch *Epoch, atLeast int64) error {
 	err := c.checkReply(call.conn, reply, epoch, atLeast)
 	if m := call.conn.member; err == nil && !c.route.Load().isWritable(m) {
@@ -110,9 +112,9 @@ func (c *Cluster) checkWrite(ctx context.Context, call *call, reply any, epoch *
 
 var errBehind = errors.New("it has lost revisions")
 
-// checkReply refuses a reply that is from another cluster or has a revision below atLeast, and
-// tells the core about either, and about a new raft term. It records the revision of a good reply
-// in epoch. A proxy may leave header fields out, so a zero is not checked.
+// checkReply returns an error for a reply that comes from another cluster, or whose revision is below
+// atLeast. It reports either case to the core, and likewise a new raft term. The revision of a good reply
+// is recorded in epoch. A header field that is zero is not checked, because a proxy may have left it out.
 func (c *Cluster) checkReply(conn *conn, reply any, epoch *Epoch, atLeast int64) error {
 	headed, ok := reply.(interface{ GetHeader() *pb.ResponseHeader })
 	if !ok || headed.GetHeader().GetClusterId() == 0 {
@@ -137,8 +139,8 @@ func (c *Cluster) checkReply(conn *conn, reply any, epoch *Epoch, atLeast int64)
 	return nil
 }
 
-// neverConnected recognises gRPC's words for a call that found no connection.
-// An empty peer alone would not do: an interceptor may drop call options.
+// neverConnected reports whether err is how gRPC says that it found no connection for a call. That the call
+// has no peer would not be proof enough, since an interceptor may drop the option that records it.
 func neverConnected(err error) bool {
 	message := rpctypes.ErrorDesc(err)
 	return strings.HasPrefix(message, "connection error") || strings.Contains(message, "while waiting for")

@@ -30,8 +30,8 @@ type ClientCall struct {
 	Jitter float64
 }
 
-// counts reports whether the attempt that ended with err counts against c.MaxAttempts. Those do
-// that etcd's client would have seen fail. c may be nil.
+// counts reports whether an attempt that ended with err counts against c.MaxAttempts. It does if etcd's
+// client would have seen the same failure. It returns false if c is nil.
 func (c *ClientCall) counts(ctx context.Context, err error) bool {
 	failure, ok := errors.AsType[*fault.Error](err)
 	return c != nil && ok && !failure.ByLibrary && (!failure.NotApplied || errors.Is(failure, rpctypes.ErrNoLeader) && RequiresLeader(ctx))

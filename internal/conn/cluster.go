@@ -54,10 +54,10 @@ type Cluster struct {
 	session session
 	history History
 	route   atomic.Pointer[route]
-	turn    atomic.Uint64               // breaks ties between equal members
+	turn    atomic.Uint64               // counts calls, so that members of equal cost take turns
 	wanted  atomic.Bool                 // a call has found no member since the last review
-	waiting atomic.Pointer[metadata.MD] // see noteWaiting
-	term    atomic.Uint64               // the last new raft term in a reply, so that it is reported once
+	waiting atomic.Pointer[metadata.MD] // the metadata of the last ClientCall that had to wait; see ownrequests.go
+	term    atomic.Uint64               // the last new raft term that a reply has shown, so that each election is reported once
 	wake    chan struct{}               // asks for a review
 
 	ctx     context.Context
@@ -71,7 +71,7 @@ type Cluster struct {
 	reviewed  chan struct{}   // closed and replaced after each review
 
 	redirections int           // how often SetEndpoints has changed the members
-	listed       []string      // the members' URLs, as of the last sync
+	listed       []string      // the URLs in the cluster's member list, as of the last sync
 	synced       chan struct{} // closed and replaced after each sync
 }
 
@@ -177,7 +177,8 @@ func (c *Cluster) History() *History { return &c.history }
 // Proxied reports whether any endpoint is a grpc-proxy.
 func (c *Cluster) Proxied() bool { return c.route.Load().proxied }
 
-// TellsProgress reports whether every endpoint does, as far as is known. See Peer.TellsProgress.
+// TellsProgress reports whether every endpoint gives true answers to a watch's progress requests, as far as
+// is known. See Peer.TellsProgress.
 func (c *Cluster) TellsProgress() bool { return c.route.Load().tellsProgress }
 
 // State says in gRPC's terms whether any member can be reached. changed is closed when that may

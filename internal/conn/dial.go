@@ -20,10 +20,10 @@ const (
 	defaultSendLimit = 2 << 20
 	// minConnectTimeout is gRPC's default, which a longer DialTimeout raises.
 	minConnectTimeout = 20 * time.Second
-	// wideWindow is the largest that gRPC would grow a window to.
+	// wideWindow is the largest flow-control window that gRPC would grow to by itself.
 	wideWindow = 16 << 20
-	// A stream that is not being read buffers a whole window. So that of a backlog is no larger than
-	// it takes to fetch backlogRate bytes a second, and at least narrowWindow.
+	// gRPC buffers a whole window for a stream that is not being read. So the window for a paced watch is
+	// only as large as it takes to fetch backlogRate bytes a second, and at least narrowWindow.
 	backlogRate, narrowWindow = 320 << 20, 1 << 20
 )
 
@@ -47,9 +47,9 @@ func dial(c *conn) (*grpc.ClientConn, error) {
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: backoff.DefaultConfig, MinConnectTimeout: max(cfg.DialTimeout, minConnectTimeout)}),
 		grpc.WithDefaultCallOptions(m.cluster.options...),
 	}
-	// Where large and small messages mix, gRPC sizes the windows to the link, so
-	// that little queues ahead of a small one. Elsewhere a wide, fixed window
-	// spares the pings which that takes, and fills a long link at once.
+	// On a connection that carries both large and small messages, gRPC sizes the windows to the link, so
+	// that little data can queue ahead of a small message. It needs pings to do that. The other connections
+	// get a wide, fixed window, which takes no pings and fills a long link at once.
 	if c.use != core.Bulk && c.use != core.Streams {
 		window := int32(wideWindow)
 		if c.use == core.Backlogs {

@@ -57,8 +57,8 @@ func (c *Cluster) removeMembers(gone func(*member) bool) {
 	})
 }
 
-// retire closes a member that has been removed. If it is healthy, its calls may end first,
-// except for those that go on elsewhere at no cost.
+// retire closes a member that is no longer among the endpoints. If it is healthy, its calls may finish
+// first. Calls that can resume on another member at no cost are cancelled at once.
 func (m *member) retire(healthy bool) {
 	cause := fault.Unavailable("the member's address is no longer in use")
 	defer m.close(cause)
@@ -71,7 +71,8 @@ func (m *member) retire(healthy bool) {
 	}
 }
 
-// cancelResumable makes m refuse new calls, and returns how many are left to wait for.
+// cancelResumable makes m refuse new calls, and cancels the calls that can resume elsewhere. It returns how
+// many others are still running.
 func (m *member) cancelResumable(cause *fault.Error) (left int) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -151,8 +152,8 @@ func (e endpoint) resolvable() bool {
 	return proxy == nil && err == nil
 }
 
-// dialName connects to m's address. If m has none, and its name turns out to
-// have several, they become members.
+// dialName connects to m's address. If m has none yet, it looks up the endpoint's name. Should that have
+// several addresses, each of them becomes a member.
 func (m *member) dialName(ctx context.Context, hostPort string) (net.Conn, error) {
 	var dialer net.Dialer
 	if m.address.IsValid() {

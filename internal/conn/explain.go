@@ -81,8 +81,9 @@ func (c *Cluster) noteRefusal(m *member, cause error) (elsewhere bool) {
 // explainToken deals with a call whose credentials etcd has refused, and reports whether another
 // attempt may be accepted: with a new token, or by another member.
 func (c *Cluster) explainToken(call *call, failure *fault.Error) bool {
-	// Many calls meet the expiry of one token, which is a single refusal. And a token that is too old
-	// for a change of roles is so on every member.
+	// Only some refusals are evidence against the member. When a token expires, many calls fail at once, and
+	// only the first of them counts. A token that predates a change of roles is refused by every member, so
+	// that does not count at all.
 	certified := c.cfg.TLS != nil && (len(c.cfg.TLS.Certificates) > 0 || c.cfg.TLS.GetClientCertificate != nil)
 	isNews := (c.session.isCurrent(call.token) || certified && call.token != nil && *call.token == "") && !errors.Is(failure, rpctypes.ErrAuthOldRevision)
 	renewed := c.session.expire(call.token, failure)

@@ -9,8 +9,8 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// History follows a cluster through its Epochs. Package core decides when one ends.
-// It is safe for concurrent use, and the zero value has seen nothing.
+// History knows the cluster's current Epoch. Package core decides when an Epoch ends. A History is safe for
+// concurrent use, and its zero value is ready.
 type History struct{ current atomic.Pointer[Epoch] }
 
 // Epoch is a stretch of time in which the cluster was neither restored nor replaced,

@@ -30,16 +30,16 @@ const (
 type member struct {
 	endpoint
 	cluster *Cluster
-	address netip.Addr // valid if the endpoint's name has several
+	address netip.Addr // set only if the endpoint's name resolves to several addresses
 	state   *core.Member
-	version Version // the last that it told, on any connection; guarded by Cluster.mu
+	version Version // the last that the member has told, on any connection; guarded by Cluster.mu
 
-	streamLimit            atomic.Int64 // the server's, for one connection; 0 if unknown
+	streamLimit            atomic.Int64 // how many streams the server allows on one connection; 0 if unknown
 	openCalls, openStreams atomic.Int64
 
 	mu     sync.Mutex
 	main   *conn
-	conns  []*conn // main among them
+	conns  []*conn // includes main
 	writes core.WriteTimer
 	closed *fault.Error // why it takes no more calls, or nil
 }
@@ -57,7 +57,7 @@ type conn struct {
 
 	// The member's lock guards the rest.
 	use               core.Use
-	admitted, retired bool // as the core says
+	admitted, retired bool // copies of the core's verdicts, which a call can read without Cluster.mu
 	calls             map[*call]struct{}
 	activity          core.Activity
 }
@@ -85,8 +85,9 @@ func (m *member) addConn(use core.Use) (*conn, error) {
 	return c, nil
 }
 
-// track registers call on one of m's connections. If the right one is still coming up, and was
-// added less than patience ago, track returns it instead, for the caller to wait for.
+// track registers call on one of m's connections. If the connection that call should use is still coming
+// up, and was added less than dialWait ago, track returns that connection instead. The caller then waits
+// for it, and tries again.
 func (m *member) track(call *call, dialWait time.Duration) (pending *conn, _ *fault.Error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

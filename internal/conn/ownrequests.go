@@ -13,26 +13,30 @@ import (
 	"google.golang.org/protobuf/proto"
 )
 
-// Probes and sign-ins pass the user's interceptors, because a gateway may need the headers that those
-// add. But a ClientCall that waits for a probe or a sign-in does so inside the same interceptors. If
-// one of them limits how many calls may run, each side would wait for the other for ever. So a request
-// that is kept too long goes round the interceptors, with the headers that they gave a waiting call.
+// Probes and sign-ins pass through the user's interceptors, because a gateway may need the headers that
+// those add. That can deadlock. A ClientCall that waits for a probe or a sign-in does so inside the same
+// interceptors. If one of them limits how many calls may run at once, the probe then waits for the call,
+// and the call for the probe. So if the interceptors keep such a request for too long, it bypasses them,
+// and takes the headers that they gave to a call that is waiting.
 
-// bypassAfter is how long the interceptors may keep such a request.
+// bypassAfter is how long the interceptors may keep a probe or a sign-in.
 const bypassAfter = 250 * time.Millisecond
 
-// unasked is a connection as the requests use it that no caller has made.
+// ownRequests sends the requests that the library makes for itself on a connection.
 type ownRequests struct{ *conn }
 
-// passage settles which of the two ways sends a request. A context holds it under its own zero value.
+// passage makes sure that a request is sent only once: either through the interceptors or round them,
+// whichever is first. The request's context holds it, with the zero passage as the key.
 type passage struct{ taken *atomic.Int32 }
 
 const throughInterceptors, roundInterceptors = 1, 2
 
-// take reports whether way has the request. The same way may ask again, as an interceptor that retries does.
+// take claims the request for one of the two ways, and reports whether that way may send it. The same way
+// may ask again, as happens if an interceptor retries.
 func (p passage) take(way int32) bool { return p.taken.CompareAndSwap(0, way) || p.taken.Load() == way }
 
-// depart is the innermost interceptor. It stops a request that has already gone round.
+// depart is the innermost interceptor. It stops a request that has meanwhile been sent round the
+// interceptors.
 func depart(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, next grpc.UnaryInvoker, opts ...grpc.CallOption) error {
 	if p, ok := ctx.Value(passage{}).(passage); ok && !p.take(throughInterceptors) {
 		return context.Canceled
@@ -66,7 +70,8 @@ func (u ownRequests) Invoke(ctx context.Context, method string, request, reply a
 	}
 }
 
-// noteWaiting keeps the headers of a ClientCall that has to wait.
+// noteWaiting remembers the metadata of a ClientCall that has to wait, for a request that bypasses the
+// interceptors.
 func (c *Cluster) noteWaiting(ctx context.Context) {
 	if clientCallOf(ctx) != nil && len(c.cfg.DialOptions) > 0 {
 		md, _ := metadata.FromOutgoingContext(ctx)

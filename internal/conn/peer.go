@@ -12,7 +12,7 @@ type Peer struct {
 	// HidesVersion says that etcd would not tell this user its version.
 	HidesVersion bool
 	Proxy        bool      // it is grpc-proxy, or a gateway that may hide one
-	Since        time.Time // when it first answered. The connection has not broken since
+	Since        time.Time // when it first answered on this connection, which has not broken since
 
 	memberID uint64
 }

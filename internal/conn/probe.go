@@ -23,8 +23,8 @@ import (
 // the leader. So it is asked only where one of those is needed, and only of a member that has just
 // proved its quorum and is in its own member list.
 
-// How long a probe may take before it is suspected that the member has lost its leader, or that the
-// token is to blame.
+// A probe that hangs may do so because its member has lost the leader, or because of its token. These say
+// how long it may take before each of the two causes is tested for.
 const testLeaderAfter, testTokenAfter = 500 * time.Millisecond, time.Second
 
 var (
@@ -32,10 +32,12 @@ var (
 	errTokenHangs = errors.New("it answers only without the auth token; was it restored from a backup?")
 )
 
-// probe makes the member at the end of conn prove that it has a quorum and is applying entries, and
-// gives the core the result. speaksForMember is true for a Main or Spare connection, whose result
-// stands for the whole member. A probe does not fail for taking long, because the core judges an open
-// probe by how many others pass meanwhile. Its requests are only made again after NoReplyTimeout.
+// probe makes the member at the other end of conn prove that it has a quorum and is applying entries, and
+// reports the result to the core. speaksForMember is true for a Main or a Spare connection, whose result
+// stands for the whole member.
+//
+// A probe has no timeout that would fail it. The core judges an open probe by how many others pass in the
+// meantime. After NoReplyTimeout its requests are merely sent again.
 func (c *Cluster) probe(conn *conn, speaksForMember bool) {
 	defer conn.markProbed()
 	p := c.newProber(conn)
@@ -78,8 +80,8 @@ type prober struct {
 
 	peer     Peer
 	refusal  error // why etcd would not show this user the result of its read, or nil
-	members  int   // how many the cluster has; 0 if the member did not tell
-	revision int64 // that the member had after a linearizable read; 0 if it did not tell
+	members  int   // the size of the cluster; 0 if the member did not tell
+	revision int64 // the member's revision after a linearizable read; 0 if it did not tell
 }
 
 func (c *Cluster) newProber(conn *conn) *prober {
@@ -162,7 +164,8 @@ func (p *prober) run(ctx context.Context, speaksForMember bool) core.Probe {
 			result.Latency = time.Since(began) // the first call's time included the dial
 		}
 	}
-	if first && result.Cause == nil && !p.peer.Proxy && p.needsRead() { // which only the version has shown
+	// Status has only now told us the version, and on this version MemberList was not proof enough.
+	if first && result.Cause == nil && !p.peer.Proxy && p.needsRead() {
 		_, err := p.read(ctx)
 		result.Failure = failureOf(p.forgive(err))
 	}
@@ -171,7 +174,8 @@ func (p *prober) run(ctx context.Context, speaksForMember bool) core.Probe {
 	return result
 }
 
-// askStatus returns nil if the member does not tell. proof is the header of its proof, or nil.
+// askStatus asks the member for its status, and records its version. It returns nil if the member does not
+// tell. proof is the header of the read that proved the quorum, or nil.
 func (p *prober) askStatus(ctx context.Context, proof *pb.ResponseHeader) *pb.StatusResponse {
 	status, err := pb.NewMaintenanceClient(ownRequests{p.conn}).Status(ctx, &pb.StatusRequest{})
 	if err != nil {
@@ -186,7 +190,8 @@ func (p *prober) askStatus(ctx context.Context, proof *pb.ResponseHeader) *pb.St
 	return status
 }
 
-// needsRead reports whether MemberList shows too little on this connection.
+// needsRead reports whether a probe must also read a key. On old versions, MemberList proves no quorum, or
+// does not check the auth token.
 func (p *prober) needsRead() bool {
 	return p.peer.Version != "" && (!p.peer.Version.has(linearizableList) || p.hasToken() && !p.peer.Version.has(listChecksToken))
 }
@@ -234,7 +239,8 @@ func (p *prober) read(ctx context.Context) (*pb.ResponseHeader, error) {
 	return reply.GetHeader(), err
 }
 
-// forgive returns nil for a denial, since etcd checks permissions only once it has proved its quorum.
+// forgive turns a permission error into nil. etcd checks permissions only after it has proved its quorum,
+// so such a probe has passed.
 func (p *prober) forgive(err error) error {
 	switch {
 	case isDenial(err):

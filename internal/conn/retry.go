@@ -16,7 +16,7 @@ import (
 type effect uint8
 
 const (
-	changesAgain   effect = iota // so it is sent again only if it was certainly refused
+	changesAgain   effect = iota // it would change something again, so it is retried only if it was certainly not applied
 	changesNothing               // it is a read
 	changesOnce                  // the second copy does no harm, but may get another answer
 )
@@ -86,9 +86,10 @@ func (c Retrying) Invoke(ctx context.Context, method string, request, reply any,
 	}
 }
 
-// AwaitReply is a call option for a write whose caller would rather wait than get an unknown outcome.
-// Such a write is not abandoned on a silent member for 10 seconds, which is longer than etcd works
-// on it. If it can safely be sent again, it waits for 5 seconds at most, and not past an election.
+// AwaitReply is a call option for a write whose caller would rather wait than get an unknown outcome. If
+// its member falls silent, the write stays there for 10 seconds, which is longer than etcd works on it. If
+// it is Retryable, which means that it applies at most once, it stays for 5 seconds at most, and only until
+// an election.
 type AwaitReply struct {
 	grpc.EmptyCallOption
 	Retryable bool

@@ -17,7 +17,7 @@ import (
 // route is a core.Route in this package's terms. It never changes once published.
 type route struct {
 	usable, leaderless []choice
-	writable           []choice // those of usable that may be sent writes
+	writable           []choice // the usable members that may also be sent writes
 	leader             *member
 	settled, proxied   bool
 	cluster, term      uint64
@@ -25,10 +25,11 @@ type route struct {
 
 	nests, tellsProgress, comparesRevisions bool
 
-	failure *fault.Error // set if usable is empty
-	held    *fault.Error // set if only writable is
+	failure *fault.Error // the error for a call if no member is usable; otherwise nil
+	held    *fault.Error // the error for a write if some members are usable but none is writable; otherwise nil
 	state   connectivity.State
-	// changed is closed when a route is published that differs in state, or in which of those are set.
+	// changed is closed when a later route has another state, or differs in whether failure or held is set.
+	// Calls that are waiting for a member then try again.
 	changed chan struct{}
 }
 
@@ -37,7 +38,7 @@ type choice struct {
 	latency time.Duration
 }
 
-// newRoute translates r. The caller holds mu.
+// newRoute translates the core's route into one that calls can use without the lock. The caller holds mu.
 func (c *Cluster) newRoute(r core.Route) *route {
 	find := func(state *core.Member) *member {
 		return c.members[slices.IndexFunc(c.members, func(m *member) bool { return m.state == state })]
@@ -98,7 +99,8 @@ func (r *route) isWritable(m *member) bool {
 	return slices.ContainsFunc(r.writable, func(c choice) bool { return c.member == m })
 }
 
-// anyWriteOverdue reports, once, that a usable member has left its writes unanswered for too long.
+// anyWriteOverdue reports whether a usable member has left its writes unanswered for too long. It reports
+// each such delay only once.
 func (r *route) anyWriteOverdue(now time.Time) bool {
 	return slices.ContainsFunc(r.usable, func(c choice) bool {
 		c.member.mu.Lock()
@@ -107,7 +109,7 @@ func (r *route) anyWriteOverdue(now time.Time) bool {
 	})
 }
 
-// patience is how long a stream waits for a new connection to m.
+// dialWait returns how long a stream waits for a new connection to m before it uses the main one.
 func (r *route) dialWait(m *member) time.Duration {
 	if i := slices.IndexFunc(r.usable, func(c choice) bool { return c.member == m }); i >= 0 {
 		return leastDialWait + dialRoundTrips*r.usable[i].latency

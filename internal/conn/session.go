@@ -23,7 +23,7 @@ type LoginFunc func(context.Context) (Login, error)
 
 // session holds the auth token, and what it takes to get another. signin.go gets one.
 type session struct {
-	token     atomic.Pointer[string] // nil: must sign in; empty: none is needed
+	token     atomic.Pointer[string] // nil if the next call must sign in first, and empty if no token is needed
 	usesToken atomic.Bool            // the last Login was a token
 
 	mu      sync.Mutex
@@ -84,8 +84,8 @@ func blamesToken(failure error) bool {
 	return errors.Is(failure, rpctypes.ErrInvalidAuthToken) || errors.Is(failure, rpctypes.ErrUserEmpty) || errors.Is(failure, rpctypes.ErrAuthOldRevision)
 }
 
-// expire drops the token used if failure blames it, and reports whether another
-// attempt may be accepted.
+// expire deals with a call that was sent with the token used, and has failed. If the token is to blame, it
+// drops the token, so that the next call signs in. It reports whether another attempt may be accepted.
 func (s *session) expire(used *string, failure *fault.Error) bool {
 	if !blamesToken(failure) {
 		return false
@@ -104,8 +104,8 @@ func (s *session) isCurrent(token *string) bool {
 	return token != nil && *token != "" && s.token.Load() == token
 }
 
-// drop makes the next call sign in, unless used has already been replaced or cannot be. It reports
-// whether the next call will have another token.
+// drop makes the next call sign in, unless the token used has already been replaced, or there is no login
+// with which to replace it. It reports whether the next call will have another token.
 func (s *session) drop(used *string) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -136,8 +136,8 @@ func (c *Cluster) Direct(ctx context.Context, call func(context.Context) error) 
 // DropToken makes the next call sign in, if the Cluster can do that.
 func (c *Cluster) DropToken() { c.session.drop(c.session.token.Load()) }
 
-// withToken adds the metadata of a call. With requireLeader, a member that
-// has no leader refuses at once, which leaves the outcome certain.
+// withToken returns ctx with the metadata that a request to etcd needs. With requireLeader, a member that
+// has no leader refuses the request at once, so the caller knows that it was not applied.
 func withToken(ctx context.Context, token *string, requireLeader bool) context.Context {
 	md, ok := metadata.FromOutgoingContext(ctx)
 	if !ok && !requireLeader && (token == nil || *token == "") {

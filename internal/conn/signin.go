@@ -25,7 +25,7 @@ type signIn struct {
 	token string
 	err   error
 	ended time.Time
-	pause time.Duration // before the same login may be tried again; 0 unless etcd refused it
+	pause time.Duration // how long to wait before trying the same login again; 0 unless etcd has refused it
 }
 
 // signIn returns the token, fetching one if need be. If it fails, the call
@@ -102,7 +102,8 @@ func (c *Cluster) joinSignIn() *signIn {
 	return attempt
 }
 
-// fetchToken sets the login and the token of attempt.
+// fetchToken gets a login and exchanges it for a token, and records both in attempt. previous is the
+// sign-in before this one.
 func (c *Cluster) fetchToken(ctx context.Context, getLogin LoginFunc, attempt, previous *signIn) error {
 	login, err := getLogin(ctx)
 	switch {

@@ -23,7 +23,7 @@ const statusTimeout = 2 * time.Second
 type Report struct {
 	Endpoint  string
 	Address   string             // empty unless the endpoint's name has several
-	ClusterID uint64             // 0 if unknown, or foreign
+	ClusterID uint64             // 0 if it is unknown, or if the member belongs to another cluster
 	Status    *pb.StatusResponse // nil if it did not say
 	Healthy   bool
 	Err       error // why Status is nil or Healthy is false
@@ -76,7 +76,7 @@ func (c *Cluster) report(ctx context.Context, m *member) Report {
 			if rpctypes.ErrorDesc(proof) == rpctypes.ErrStopped.Error() {
 				return proof
 			}
-		case <-time.After(core.Tick): // one that has stopped says so at once
+		case <-time.After(core.Tick): // a member that has stopped says so at once, so this one has not
 		}
 		r.Status, err = pb.NewMaintenanceClient(main).Status(ctx, &pb.StatusRequest{})
 		return err

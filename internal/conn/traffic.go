@@ -15,13 +15,13 @@ import (
 type traffic struct {
 	kind                  core.Kind
 	use                   core.Use
-	watch, renewal        bool // what a stream carries
+	watch, renewal        bool // the call is a stream of watches, or of lease renewals
 	awaitReply, retryable bool // as in core.Call
 	repeatable            bool // a write of which a second copy would do no harm
 	toLeader              bool // a member without a leader can answer it, but the leader answers best
 	cheap                 bool // as in core.Call
 	signIn                bool // an Authenticate call, which etcd puts through raft
-	upload                int  // the size of a large request, or 0
+	upload                int  // the size of the request if that is large, and otherwise 0
 }
 
 func (t traffic) unary() bool { return t.use != core.Scans && t.kind != core.Stream }

@@ -18,8 +18,10 @@ type Version string
 
 // Feature is something that etcd does correctly only from some patch of each minor version on.
 type Feature struct {
-	firstPatch map[int]int // by minor version; those from 3.5 that are not listed have it throughout
-	lacking    string      // completes "too old to ..."
+	// firstPatch gives, for a minor version, the first patch release that has the feature. A minor version
+	// from 3.5 on that is not listed has it in every release.
+	firstPatch map[int]int
+	lacking    string // completes "too old to ..."
 }
 
 var (
@@ -75,8 +77,8 @@ func (c *Cluster) Require(f Feature) error {
 // one old member is enough to rule it out.
 func (c *Cluster) Nests() bool { return c.route.Load().nests }
 
-// AwaitVersion returns once the answer of Nests rests on what a member has said, or as soon as a
-// call under ctx would be sent or would fail.
+// AwaitVersion waits until a member has been reached, and so has told its version. Until then, Nests says
+// false only for lack of knowledge. It fails where a call under ctx would fail.
 func (c *Cluster) AwaitVersion(ctx context.Context) error {
 	if r := c.route.Load(); r.nests || r.failure == nil {
 		return nil
@@ -89,9 +91,9 @@ func (c *Cluster) AwaitVersion(ctx context.Context) error {
 	})
 }
 
-// TellsProgress reports whether p gives a true answer to a watch's progress request. grpc-proxy gives
-// none. A member that keeps its version from a user is taken to, since etcd began to do so only after
-// it had stopped answering too early.
+// TellsProgress reports whether p gives a true answer to a watch's progress request. grpc-proxy gives no
+// answer at all. A member that hides its version from this user is trusted, because etcd began to hide it
+// only in releases that answer correctly.
 func (p Peer) TellsProgress() bool {
 	return !p.Proxy && (p.Version.has(Progress) || p.Version == "" && p.HidesVersion)
 }

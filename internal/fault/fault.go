@@ -32,8 +32,8 @@ var (
 type Error struct {
 	Class      error // one of the classes, or a context's error
 	Cause      error // as gRPC reported it
-	NotApplied bool  // the attempt was not applied and never will be
-	Transient  bool  // another attempt may fare better
+	NotApplied bool  // the attempt was not applied, and never will be
+	Transient  bool  // another attempt may succeed
 	ByLibrary  bool  // this library ended the attempt, and not gRPC or a server
 	// Ready, if not nil, says that the attempt was not sent for want of a member. It is closed when
 	// that may have changed.
@@ -69,11 +69,12 @@ func Closed() *Error {
 	return &Error{Class: ErrClosed, Cause: status.Error(codes.Canceled, ErrClosed.Error())}
 }
 
-// AsNotApplied returns a copy of e for an attempt that never left this process.
+// AsNotApplied returns a copy of e for an attempt that is known not to have been applied, for example
+// because it never left this process.
 func (e *Error) AsNotApplied() *Error {
-	unsent := *e
-	unsent.NotApplied = true
-	return &unsent
+	marked := *e
+	marked.NotApplied = true
+	return &marked
 }
 
 // Final returns a copy of e after which no further attempt should be made.

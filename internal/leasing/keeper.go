@@ -52,13 +52,13 @@ func Lost(err error) error {
 // coincide.
 var processStart = time.Now()
 
-// Keeper renews one etcd lease, for a Hold or a Session.
+// Keeper renews one etcd lease, for a Hold or a Session, and ends when the lease can no longer be relied
+// on. A Keeper that has ended never starts again.
 //
-// etcd keeps the lease for its duration from when it got the last renewal, which
-// is no earlier than when that was sent. So the keeper counts from the sending,
-// and ends a margin before anyone else can find the lease gone. Counting from
-// the answer, as clientv3 does, would add the answer's delay to the holder's
-// belief but not to the lease. A keeper that has ended never revives.
+// etcd restarts a lease when a renewal arrives, which cannot be before the renewal was sent. So the Keeper
+// counts from the sending, and ends a little before anyone else can find the lease gone. clientv3 counts
+// from the answer instead. If that is delayed, its holder believes in the lease for longer than etcd keeps
+// it.
 type Keeper struct {
 	ID      clientv3.LeaseID
 	Renewed chan struct{} // signalled after each renewal
@@ -122,8 +122,8 @@ func (k *Keeper) EndIfFinal(err error) {
 	}
 }
 
-// run returns when the keeper has ended. It does no I/O, so that nothing can
-// delay that. A renewal starts on time even if the last one is still open.
+// run starts each renewal, and returns when the Keeper has ended. It does no I/O itself, so nothing can
+// delay the end. A renewal starts on time even if the previous one has not been answered.
 func (k *Keeper) run(r *renewer) {
 	// Keepers that are due at about the same time renew together, which costs
 	// etcd a third as much.

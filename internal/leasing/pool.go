@@ -25,11 +25,13 @@ const (
 	maxReplacements = 5
 )
 
-// A lease for each key would double the writes, and make etcd track a lease for
-// each. So a lease is granted a little longer than asked, and serves every key
-// that it outlasts until that slack is used up. One lease at a time, as the API
-// server has, would be simpler, but two TTLs in turn would then replace it at
-// every key. Pooled leases are never renewed, since that would extend all their keys.
+// Granting a lease for each key would double the writes, and make etcd track all those leases. So the Pool
+// grants a lease that lasts a little longer than was asked for, and attaches further keys to it for as long
+// as it still covers their TTL.
+//
+// The API server keeps only one such lease at a time. That is simpler, but a program that alternates
+// between two TTLs would then need a new lease for every key. Pooled leases are never renewed, since that
+// would extend all their keys.
 
 // Pool shares etcd leases among keys of similar expiry. It is safe for
 // concurrent use. It never revokes a lease, so keys outlive it.
@@ -66,7 +68,7 @@ func (p *Pool) Use(ctx context.Context, ttl time.Duration, put func(clientv3.Lea
 	if err := cmp.Or(CheckTTL(ttl), ctx.Err()); err != nil {
 		return err
 	}
-	var suspectBefore time.Time // leases from before it may have been revoked too
+	var suspectBefore time.Time // once a lease has turned out to be revoked, the leases from before this time may be too
 	for replaced := 0; ; replaced++ {
 		l, isNew := p.reserve(conn.ScopeOf(ctx), ttl, time.Now(), suspectBefore)
 		if isNew {

@@ -16,6 +16,7 @@ const (
 	stretchLasts                   = time.Minute
 )
 
+// landmark is a key at which a page's range can end, because the number of keys after it is known.
 type landmark struct {
 	key       string
 	remaining int64 // keys from key to the end of the range
@@ -35,14 +36,14 @@ func landmarksOf(q Query, p Page, limit int64) []landmark {
 	return landmarks
 }
 
-// stretch is what is known of a part of one range at one revision. It never changes.
+// stretch holds the landmarks for a part of one range, at one revision. It never changes.
 type stretch struct {
 	end       string
 	revision  int64
 	epoch     *conn.Epoch // a restored cluster can reuse a revision
 	scope     conn.Scope  // another caller may not be allowed to count these keys
 	landmarks []landmark  // in order; at least one
-	listed    int64       // keys that the list had before it when it was first seen
+	listed    int64       // how many keys the list had left when we first saw it
 	meanBytes int64
 	made      time.Time
 }

@@ -9,8 +9,8 @@ import (
 
 const rememberedKeys = 4096
 
-// sizes guesses how large a key's value is from what was read before. A wrong
-// guess costs only time, so keys may evict each other and updates may be lost.
+// sizes guesses how large a key's value is, from what was read before. A wrong guess costs only time, so
+// there is no lock, and a key may overwrite the entry of another.
 type sizes struct {
 	seed maphash.Seed
 	// Each entry holds half of a key's hash, and below it that key's last size.

@@ -9,15 +9,15 @@ import (
 	"time"
 )
 
-// Left to race, n transactions on one key would run about n times each. So before it
-// commits, a transaction claims what it has read and written, and waits for the earlier
-// claims that conflict with that. It then runs again, on what they have left. The first run
-// claims nothing, since its keys are not yet known.
+// If n transactions raced on one key, each would run about n times. So before a transaction commits, it
+// claims the keys that it has read and written, and waits for the earlier claims that conflict with its
+// own. If it had to wait, it runs again on what the others have written. It cannot claim anything before
+// its first run, since its keys are not known until then.
 //
-// A claim waits only for earlier ones, so none can deadlock. And it is only advice: etcd's
-// comparisons make a transaction serializable, so a claim can be given up at any time.
+// A claim waits only for earlier claims, so there can be no deadlock. And claims only save work. It is
+// etcd's comparisons that make a transaction serializable, so a claim can be given up at any time.
 
-// claims are those of one Store, in the order in which they were made.
+// claims holds the claims of one Store's transactions, in the order in which they were made.
 type claims struct {
 	mu        sync.Mutex
 	queue     list.List
@@ -53,8 +53,9 @@ type claim struct {
 	released  chan struct{}
 }
 
-// add claims f, and returns once no earlier claim conflicts with it. It stops waiting if no
-// transaction gets anywhere, so that each meets an outage for itself.
+// add claims f, and returns once no earlier claim conflicts with it. It also returns if no transaction has
+// got an answer from etcd for a while. During an outage, each transaction then fails or waits by itself,
+// and not one after the other.
 func (cs *claims) add(ctx context.Context, f footprint) (c *claim, waited bool, _ error) {
 	c = &claim{footprint: f, released: make(chan struct{})}
 	cs.mu.Lock()
@@ -88,7 +89,7 @@ func (cs *claims) rival(c *claim) *claim {
 	return nil
 }
 
-// update makes c stand for another run of its function.
+// update replaces the footprint of c, whose function has run again.
 func (cs *claims) update(c *claim, f footprint) {
 	cs.mu.Lock()
 	defer cs.mu.Unlock()

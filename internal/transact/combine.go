@@ -15,17 +15,18 @@ import (
 	"github.com/modrev-kv/modrev/txn"
 )
 
-// These two bound a combination, so that its first callers do not wait for ever more others.
+// These bound the number of callers in a combination and the time that their functions take, so that the
+// first caller does not wait for ever more others.
 const (
 	maxCombined = 1024
 	maxFoldTime = 50 * time.Millisecond
 )
 
-// combination is several callers' updates as one. Its change function runs theirs in
-// order, each on what the last one returned, so it is retried and confirmed
-// exactly as a single update is. Nobody is told anything until that has ended.
+// combination makes the updates of several callers with one write. Its change method runs their functions
+// in order, each on the result of the one before. To the rest of the package it thus looks like a single
+// update, and is retried and confirmed as one is. No caller gets a result until that update has ended.
 //
-// A caller's function runs on the caller's goroutine, where a panic belongs.
+// Each function runs on its own caller's goroutine, so that a panic reaches that caller.
 type combination struct {
 	updater *Updater
 	queue   *queue
@@ -35,10 +36,10 @@ type combination struct {
 	cancel  context.CancelFunc
 	present int // callers that have not left; guarded by Updater.mu
 
-	// As of the last run of change:
+	// These describe the last run of change. ran says that there has been one.
 	ran   bool
 	base  *mvccpb.KeyValue // what the first caller was given
-	steps []step           // for the first callers; the others must wait for another turn
+	steps []step           // one for each of the first callers; any others must wait for another turn
 }
 
 // step is what one caller did.
@@ -61,8 +62,8 @@ type outcome struct {
 
 var errGone = errors.New("the caller has left")
 
-// takeCombination takes from q those who can be combined with its first, or returns
-// nil if that is nobody. The caller holds mu.
+// takeCombination removes from q its first caller and all who can be combined with it. It returns nil, and
+// leaves q alone, if there is nobody to combine with. The caller holds mu.
 func (u *Updater) takeCombination(q *queue) *combination {
 	first := q.waiting[0]
 	fits := func(c *caller) bool {
@@ -82,7 +83,8 @@ func (u *Updater) takeCombination(q *queue) *combination {
 		b.callers = append(b.callers, c)
 		return true
 	})
-	// Those who may run out of time go last, where nobody has built on their edits.
+	// Callers whose deadline is near go last. If one of them then leaves, few other functions have built on
+	// its edit.
 	soon := time.Now().Add(4 * maxFoldTime)
 	slices.SortStableFunc(b.callers, func(x, y *caller) int { return y.deadlineOr(soon).Compare(x.deadlineOr(soon)) })
 	b.present = len(b.callers)
@@ -104,7 +106,7 @@ func (b *combination) callerLeft() {
 	}
 }
 
-// run uses the turn, and passes it on.
+// run makes the combined update, and then passes the turn on.
 func (b *combination) run() {
 	defer b.updater.pass(b.queue)
 	defer b.cancel()
@@ -123,8 +125,8 @@ func (b *combination) run() {
 // leaves gets an unknown outcome.
 func (b *combination) forgiving() bool { return time.Since(b.queue.lastDeparture) >= contentionLasts }
 
-// veto stops a write that has not reached etcd if it holds the edit of a caller
-// who has left.
+// veto is called before each attempt while the write has certainly not been applied. It stops the write if
+// that contains the edit of a caller who has left.
 func (b *combination) veto() error {
 	for i, s := range b.steps {
 		if s.edit != nil && b.callers[i].hasLeft() && b.forgiving() {
@@ -135,8 +137,8 @@ func (b *combination) veto() error {
 	return nil
 }
 
-// change returns the callers' edits as one. It starts again if a caller with an
-// edit has left meanwhile, since later ones may have built on that.
+// change runs the callers' functions and returns their edits as one. If a caller that made an edit has left
+// meanwhile, it runs them again, because the later ones may have built on that edit.
 func (b *combination) change(current *mvccpb.KeyValue) (*Edit, error) {
 	b.ran, b.base = true, current
 	for {
@@ -172,7 +174,8 @@ func (b *combination) fold(forgiving bool) (combined *Edit) {
 				b.steps = append(b.steps, step{answer: answer{err: errGone}, after: current, edited: first != nil})
 				continue
 			}
-			// Half of the time that it has left is for the write.
+			// Stop combining when half of this caller's remaining time is used up, so that the other half is
+			// left for the write.
 			first, stop = cmp.Or(first, s.edit), minTime(stop, time.Now().Add(time.Until(c.deadlineOr(stop.Add(maxFoldTime)))/2))
 			s.after = s.edit.applied(c.Key, b.base, s.edit.leaseAfter(current), fault.Placeholder())
 			s.changed, s.edited = current != nil || !s.edit.Delete, true
@@ -221,8 +224,8 @@ func (b *combination) ask(c *caller, current *mvccpb.KeyValue) answer {
 	return answer{err: errGone}
 }
 
-// answer runs c's Change for its combination, and reports whether that has waited for it. If
-// Change panics, c leaves.
+// answer runs c's Change on c's goroutine, and sends the result to its combination. It reports false if the
+// combination has stopped waiting for it. If Change panics, c leaves the combination.
 func (u *Updater) answer(q *queue, c *caller, current *mvccpb.KeyValue) (inTime bool) {
 	returned, began := false, time.Now()
 	defer func() {
@@ -249,8 +252,8 @@ func (u *Updater) answer(q *queue, c *caller, current *mvccpb.KeyValue) (inTime 
 	return !c.overtaken
 }
 
-// admit reports whether c, which has returned an edit, is still there. With final, that
-// edit may then reach etcd.
+// admit reports whether c, which has just returned an edit, is still waiting. With final, it also records
+// that the edit may reach etcd, so that c gets an unknown outcome if it leaves from now on.
 func (b *combination) admit(c *caller, final bool) bool {
 	cancelled := c.ctx.Err() != nil
 	b.updater.mu.Lock()
@@ -260,8 +263,8 @@ func (b *combination) admit(c *caller, final bool) bool {
 	return present
 }
 
-// markWritten notes that the edits of the first n steps, and no others, may now reach
-// etcd. It reports false, and notes nothing, if one of them is of a caller who has left.
+// markWritten records that the edits of the first n steps may now reach etcd, and that no others will. If
+// one of those edits is from a caller who has left, it records nothing and reports false.
 func (b *combination) markWritten(n int) bool {
 	cancelled := make([]bool, n)
 	for i := range n {
@@ -317,7 +320,7 @@ func (b *combination) finish(shared Response, err error) {
 		case !b.ran, err != nil && i < len(b.steps) && b.steps[i].edit != nil:
 			c.outcome <- outcome{err: err}
 		case i >= len(b.steps) || err != nil:
-			again = append(again, c) // what it saw, if anything, may never have been
+			again = append(again, c) // the value that its function saw, if it ran, may never have been stored
 		case b.steps[i].err != nil:
 			c.outcome <- outcome{err: b.steps[i].err}
 		default:

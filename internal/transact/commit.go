@@ -20,22 +20,24 @@ import (
 )
 
 const (
-	// flatKeys is how many keys of its ranges a transaction compares one by one.
+	// flatKeys is how many keys from its ranges a transaction compares one by one. With more, it uses
+	// allExist.
 	flatKeys = 32
-	// fanOut makes a tree of MaxRangeKeys cost 32 of etcd's 128 operations.
+	// fanOut is the width of the tree that allExist builds. A tree of MaxRangeKeys keys then costs 32 of
+	// etcd's 128 operations.
 	fanOut = 8
 )
 
 // request is a transaction in etcd's terms.
 type request struct {
-	txn.Request                 // with the keys whose revisions are known
-	blind       []txn.Write     // the others, which are written whatever they hold
-	compares    []*pb.Compare   // that nothing in its ranges was created or changed
-	ops         []*pb.RequestOp // that nothing in them was deleted, if they have over flatKeys
+	txn.Request                 // has the writes to keys that were read, and guards for the keys that were only read
+	blind       []txn.Write     // the writes to keys that were not read, which are made whatever the keys hold
+	compares    []*pb.Compare   // check that no key in its ranges was created or changed
+	ops         []*pb.RequestOp // check that no key in its ranges was deleted, if there are more than flatKeys
 }
 
-// commit writes tx's edits. With errStale, it leaves in tx.snapshot a newer one, or one
-// without a revision.
+// commit writes tx's edits. If it returns errStale, the function must run again. tx.snapshot is then either
+// newer, or has no revision and must be read afresh.
 func (c *call) commit(ctx context.Context, tx *Tx) (Result, error) {
 	written := slices.Sorted(maps.Keys(tx.edits))
 	for blind := c.Nests(); ; {
@@ -54,7 +56,7 @@ func (c *call) commit(ctx context.Context, tx *Tx) (Result, error) {
 		failed, _ := errors.AsType[*txn.GuardError](err)
 		ours := failed != nil && !slices.Contains(c.guards, txn.Guard{Key: failed.Key, ModRevision: failed.Expected})
 		switch unknown := errors.Is(err, fault.ErrOutcomeUnknown); {
-		case ours && unknown: // the guard is ours, so the caller is not told of it
+		case ours && unknown: // we added this guard for a key that was read, so the caller must not get a GuardError
 			return Result{}, fault.Unknown(fmt.Errorf("%w: an attempt got no answer, and then %s changed", fault.ErrUnavailable, fault.Key(failed.Key)))
 		case unknown:
 			return Result{}, err
@@ -75,8 +77,8 @@ func (c *call) commit(ctx context.Context, tx *Tx) (Result, error) {
 	}
 }
 
-// request returns tx as a request, and whether that is sure to change something. The
-// caller's guards come first, so that they are the ones to be reported.
+// request translates tx for etcd, and reports whether committing it is sure to change something. The
+// caller's guards come first, so that if several guards fail, one of the caller's is reported.
 func (tx *Tx) request(written []string, guards []txn.Guard) (r request, changes bool) {
 	r.Request = txn.Request{Guards: slices.Clone(guards), GetOnFailure: true}
 	read, inRanges := map[string]int64{}, maps.Clone(tx.inRanges)
@@ -167,9 +169,9 @@ func (tx *Tx) advance(writes []txn.Write, lost txn.Result) (stale bool) {
 	return stale
 }
 
-// commitWithTTLs gives pooled leases to the writes that have a TTL. etcd does not say which
-// lease it could not find, so then all of them are replaced. deleted says whether a blind
-// delete found its key.
+// commitWithTTLs puts each write that has a TTL on a pooled lease, and commits r. If a lease turns out to
+// be gone, etcd does not say which, so all of them are replaced. deleted says whether a blind delete found
+// its key.
 func (c *call) commitWithTTLs(ctx context.Context, tx *Tx, r request) (_ txn.Result, deleted bool, _ error) {
 	const maxReplacements = 2
 	var suspect []clientv3.LeaseID

@@ -16,9 +16,9 @@ import (
 	"github.com/modrev-kv/modrev/internal/read"
 )
 
-// A queue that always guessed would send each write the moment that the last was
-// answered, and no other process would ever get in between. So after a run of
-// guesses it reads, and it does so more often for a while after it met a rival.
+// If every turn started from a guess, each write would leave the moment that the previous one was answered,
+// and no other process would ever get in between. So after a run of guesses, a turn starts with a read. For
+// a while after a conflict with another process, that happens more often.
 const (
 	// The most turns in a row that start from a guess: usually, and after a recent conflict.
 	maxGuesses, maxContendedGuesses = 15, 1
@@ -42,7 +42,8 @@ func New(getter *read.Getter, commit Write, closed <-chan struct{}) *Updater {
 	return &Updater{getter: getter, commit: commit, closed: closed, queues: map[string]*queue{}}
 }
 
-// queue exists while someone has the turn on its key.
+// queue holds the callers that are waiting to update one key. It exists only while some caller has the turn
+// on that key.
 type queue struct {
 	key     string
 	waiting []*caller // in order; guarded by Updater.mu
@@ -52,11 +53,11 @@ type queue struct {
 	turnTimer  turnTimer
 
 	// The rest belongs to whoever has the turn.
-	last          *state     // what the last turn left, or nil
-	lastScope     conn.Scope // of the caller who left it
+	last          *state     // the key as the last turn left it, or nil
+	lastScope     conn.Scope // the Scope of that turn's caller
 	guessesInARow int
 	lastConflict  time.Time
-	lastDeparture time.Time // of a caller whose edit had to be taken out of a combination
+	lastDeparture time.Time // when the edit of a caller who had left was last taken out of a combination
 }
 
 func (q *queue) noteRequest() {
@@ -77,8 +78,8 @@ type caller struct {
 	hasDeadline bool
 	turn        chan struct{} // closed when it has the turn to itself
 
-	// A combination has the caller run its Change through asks and answers. These four
-	// are nil unless it wants to combine.
+	// A combination sends the current value on asks, to make the caller run its Change, and gets the result
+	// on answers. These four channels are nil unless the caller has asked for Combine.
 	asks    chan *mvccpb.KeyValue
 	answers chan answer
 	outcome chan outcome
@@ -87,9 +88,9 @@ type caller struct {
 	// Updater.mu guards these.
 	combination *combination // nil unless it is in one
 	overtaken   bool         // its function took too long for its combination
-	alone       bool         // it is not to be combined
+	alone       bool         // it must have a turn to itself, and not be combined
 	hasTurn     bool
-	written     bool // its edit is in a write that may have left
+	written     bool // its edit is part of a write that may have reached etcd
 }
 
 // Update implements Store.Update.
@@ -124,7 +125,7 @@ func (u *Updater) update(ctx context.Context, r *Request) (Response, error) {
 	return u.wait(q, c)
 }
 
-// runAlone uses the turn, and passes it on.
+// runAlone makes one caller's update, and then passes the turn on.
 func (u *Updater) runAlone(ctx context.Context, q *queue, r *Request) (Response, error) {
 	t := &turn{Updater: u, queue: q, request: r, expires: true}
 	defer func() {
@@ -162,7 +163,8 @@ func (t *turn) use(ctx context.Context) (Response, error) {
 	return Response{KV: t.current.KV, Changed: changed, Revision: t.current.Revision}, nil
 }
 
-// pass gives the turn to the first who waits, or to a combination that begins with it.
+// pass gives the turn to the first caller that is waiting, or to a combination that begins with that
+// caller.
 func (u *Updater) pass(q *queue) {
 	u.mu.Lock()
 	defer u.mu.Unlock()
@@ -181,7 +183,7 @@ func (u *Updater) pass(q *queue) {
 	close(next.turn)
 }
 
-// wait returns the outcome of c, which is in q.
+// wait blocks until c has had its turn, alone or in a combination, and returns its result.
 func (u *Updater) wait(q *queue, c *caller) (Response, error) {
 	var giveUp <-chan time.Time
 	if !c.hasDeadline {
@@ -202,7 +204,8 @@ func (u *Updater) wait(q *queue, c *caller) (Response, error) {
 		case <-u.closed:
 			return u.leave(q, c, fault.ErrClosed)
 		case <-giveUp:
-			// Behind callers who are merely slow, it waits for as long as they take.
+			// A caller without a deadline gives up only if etcd does not answer. Behind callers who are merely
+			// slow, it waits for as long as they take.
 			var outage time.Duration
 			if since := q.unanswered.Load(); since != nil {
 				outage = time.Since(*since)
@@ -215,7 +218,8 @@ func (u *Updater) wait(q *queue, c *caller) (Response, error) {
 	}
 }
 
-// leave takes c out of q, or out of its combination, and returns what to tell it.
+// leave takes c out of the queue, or out of its combination, because of cause. It returns c's result, which
+// is an unknown outcome if c's edit may have been sent.
 func (u *Updater) leave(q *queue, c *caller, cause error) (Response, error) {
 	u.mu.Lock()
 	q.waiting = slices.DeleteFunc(q.waiting, func(other *caller) bool { return other == c })

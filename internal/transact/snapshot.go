@@ -18,7 +18,7 @@ import (
 // MaxRangeKeys bounds the keys of all the ranges that one transaction reads.
 const MaxRangeKeys = 4096
 
-// snapshot is what is known of one revision. Nothing in it is ever handed out.
+// snapshot holds what a transaction has read, all at one revision. Callers get only copies of it.
 type snapshot struct {
 	revision int64                       // 0 until something is read
 	kvs      map[string]*mvccpb.KeyValue // nil for an absent key

@@ -77,14 +77,15 @@ type call struct {
 	change func(*Tx) error
 	guards []txn.Guard
 
-	claim *claim        // nil unless it holds one
-	needs time.Duration // for its function, if that has once taken too long
-	known snapshot      // for the next run; without a revision if that must read afresh
-	// The next run will probably want what the last one did.
+	claim *claim        // nil until the function has run, and after it was overtaken
+	needs time.Duration // the time that the function is allowed, if it has been overtaken before; otherwise 0
+	known snapshot      // what the next run starts from; it has no revision if that run must read afresh
+	// These are the keys and ranges that the last run read. The next run will probably want them too, so
+	// they are fetched in one request.
 	keys  []string
 	spans []span
 
-	retriesCompacted bool // an ErrCompacted is from its own reads, so it should run again
+	retriesCompacted bool // an ErrCompacted would come from the transaction's own reads, and not from its function
 }
 
 // attempt runs the function once, and commits what that has written.
@@ -141,7 +142,8 @@ func (c *call) run(tx *Tx) error {
 	return tx.run(c.change)
 }
 
-// check checks the guards of a transaction that writes nothing, at its revision.
+// check ends a transaction that writes nothing. It checks the caller's guards at the revision that was
+// read.
 func (c *call) check(ctx context.Context, tx *Tx) (Result, error) {
 	keys := make([]string, len(c.guards))
 	for i, g := range c.guards {

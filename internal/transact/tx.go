@@ -124,7 +124,8 @@ func (tx *Tx) Write(key string, edit Edit) error {
 	})
 }
 
-// try makes a call, unless an earlier one has failed.
+// try runs call, unless the transaction has ended or an earlier call has failed. It returns the
+// transaction's first failure.
 func (tx *Tx) try(call func() error) error {
 	if tx == nil {
 		return fault.Invalid("the Tx is not from Transact")

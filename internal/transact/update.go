@@ -1,15 +1,15 @@
-// Package transact reads keys, changes them and writes them back: several in a
-// transaction, or one for any number of callers at once.
+// Package transact implements the calls that read keys, change them and write them back. Transact does that
+// for several keys at once, and Update for one key that many callers may want.
 //
-// Left to race on one key, n callers would spend about n transactions on each update. So
-// the callers in one process take turns on a key, and each is handed what the
-// last one wrote, which saves its read too. That value is only a guess, but a
-// write that compares its revision is safe all the same. Anything else that was
-// concluded from a guess stands only once a read has confirmed it.
+// If n callers raced to update one key, each update would cost about n transactions, since all but one lose
+// each round. So the callers in one process take turns on a key. Each is handed the value that the previous
+// one wrote, which saves its read too. That value is only a guess, because another process may have written
+// since. A write based on a guess is still safe, since it compares the revision. Any other result, such as
+// an error from the caller's function, is returned only after a read has confirmed the guess.
 //
-// A lock in etcd would extend the turns to all processes, but would cost two more
-// writes each, and stall everyone when its holder dies. Between processes the
-// race therefore remains, and a busy one lets the others in by reading now and then.
+// A lock in etcd would extend the turns to all processes. But it would cost two more writes for each
+// update, and stall everyone when its holder dies. So different processes still race, and a busy one lets
+// the others in by pausing for a read now and then.
 package transact
 
 import (
@@ -37,7 +37,7 @@ type Request struct {
 	Combine bool
 
 	scope conn.Scope
-	needs time.Duration // for its function, if that has once taken too long
+	needs time.Duration // the time that Change is allowed, if it has been overtaken before; otherwise 0
 	veto  func() error  // as in write.Options; nil except for a combination
 }
 
@@ -48,8 +48,8 @@ type Response struct {
 	Revision int64
 }
 
-// Write commits w with GetOnFailure, on a pooled lease if ttl is set, and
-// returns the lease that it used.
+// Write commits w, and asks for the current value in case the comparison is lost. If ttl is set, it puts
+// the key on a pooled lease, and returns that lease.
 type Write func(ctx context.Context, w txn.Write, ttl time.Duration, guards []txn.Guard, veto func() error) (txn.Result, clientv3.LeaseID, error)
 
 // state is a key at one revision.
@@ -131,7 +131,8 @@ func (t *turn) read(ctx context.Context) error {
 	return err
 }
 
-// write leaves in current what it wrote, or else the winner.
+// write commits edit. Afterwards t.current is the key as it was written or, if the comparison was lost, as
+// the other writer left it.
 func (t *turn) write(ctx context.Context, edit *Edit) (succeeded bool, _ error) {
 	if err := edit.check(); err != nil {
 		return false, err

@@ -11,8 +11,8 @@ import (
 // eventOverhead is about what a decoded event takes besides its keys and values.
 const eventOverhead = 320
 
-// change is one whole revision, or with no events a progress mark. Any number
-// of queues may hold it, and nobody alters it while another does.
+// change holds the events of one whole revision. One without events is a progress mark. A change can be in
+// many queues at once, so it must not be altered.
 type change struct {
 	revision int64
 	events   []*mvccpb.Event
@@ -30,7 +30,7 @@ func newChange(events []*mvccpb.Event) *change {
 	return c
 }
 
-// hold counts one more queue that has c. Only the first adds c's bytes to the Hub's total.
+// hold records that one more queue has c. The Hub counts c's bytes only once, however many do.
 func (c *change) hold(h *Hub) {
 	if c.holders.Add(1) == 1 {
 		h.queuedBytes.Add(c.bytes)
@@ -43,8 +43,8 @@ func (c *change) release(h *Hub) {
 	}
 }
 
-// claim releases c and returns events that are the caller's own. The last
-// holder gets the originals, so a watch that shares nothing copies nothing.
+// claim takes c out of a queue, and returns events that the caller may keep and change. They are copies,
+// except for the last queue that holds c. So a watch that shares its feed with no other copies nothing.
 func (c *change) claim(h *Hub) []*mvccpb.Event {
 	defer c.release(h)
 	if c.holders.Load() == 1 || len(c.events) == 0 {

@@ -1,16 +1,18 @@
 // Package watch runs watches on a few gRPC streams, and resumes them when a member fails.
 //
-// A watch in etcd is called a feed here, and stream.go puts feeds on streams. There are two kinds of
-// user. A [Relay] serves etcd's client types, and gives each of their watches a feed of its own. A
-// [Hub] serves a Store's watches, which are called subscribers, and lets them share.
+// A watch that exists in etcd is called a feed here, to tell it from the watch that a caller has made.
+// stream.go puts feeds on gRPC streams. Two types build on that. A [Relay] serves etcd's client types, and
+// gives each of their watches a feed of its own. A [Hub] serves the Store's watches, which are called
+// subscribers, and lets several of them share one feed.
 //
-// A subscriber always begins on a feed that starts at its own revision, so etcd itself checks its
-// permission and whether that revision has been compacted. Once that feed has caught up, the Hub
-// asks for the range's live feed, which starts at the present and so never lags. The subscriber
-// moves over when it has had every change that the live feed will not bring. Only then is its first
-// feed cancelled, so the move never exposes it to a compaction.
+// A subscriber always begins on a feed that starts at its own revision. That way etcd itself checks the
+// subscriber's permission, and whether the revision has been compacted. Once that feed has caught up, the
+// Hub asks etcd for a live feed of the same range, which starts at the present and so never lags. The
+// subscriber moves to the live feed when it has received every change that the live feed will not bring.
+// Its first feed is cancelled only then, so a compaction during the move cannot hurt it.
 //
-// Each subscriber has a queue. memory.go says what happens when one grows too long.
+// Each subscriber has a queue of changes that its consumer, the caller's loop, has yet to take. memory.go
+// says what happens when a queue grows too long.
 package watch
 
 import (
@@ -24,70 +26,84 @@ import (
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
-// nearRevisions is how far behind a watch may be and still count as current. It bounds the size of
-// the message with which etcd brings such a watch up to date.
+// nearRevisions is how many revisions a watch may be behind and still be treated as current. etcd sends
+// such a watch all that it has missed in one message, and this keeps that message small.
 const nearRevisions = 16
 
-// class keeps apart feeds that would trouble each other on one stream. etcd answers no progress
-// request on a stream while any watch there lags or starts in the future, and a stream that is not
-// read delays all of its feeds.
+// class says what kind of stream a feed goes on. Feeds of different classes would hinder each other on one
+// stream, for two reasons. etcd answers no progress request on a stream while any watch there lags or
+// starts in the future. And while we do not read a stream, all of its feeds wait.
 type class uint8
 
 const (
-	starting class = iota // it names a start revision near the cluster's, or is a Relay's
-	live                  // it started at the present
-	ahead                 // it starts well in the future
-	behind                // it has a backlog, so its stream is read only while memory allows
-	paced                 // likewise, but it has a stream to itself, which is read as fast as it is consumed
+	// starting is for a feed whose start revision is near the cluster's, and for the feeds of a Relay.
+	starting class = iota
+	// live is for a feed that has no start revision, and so began at the present.
+	live
+	// ahead is for a feed that starts at a revision well in the future.
+	ahead
+	// behind is for a feed that has a backlog to fetch. Its stream is read only while there is memory for
+	// that.
+	behind
+	// paced is for a feed with a backlog that has a stream to itself. That stream is read only as fast as
+	// the consumer takes the changes.
+	paced
 )
 
 // Hub runs the watches of one Store. It is safe for concurrent use, and runs goroutines only while
 // it has watches.
 type Hub struct {
-	pool    // whose lock guards all subscribers and topics too
+	// The pool's lock also guards the fields below, and all subscribers and topics.
+	pool
 	history *conn.History
 	metrics *telemetry.Metrics
 
 	subscribers map[*subscriber]struct{}
 	topics      map[topicKey]*topic
 
-	queuedBytes  atomic.Int64  // of all queues; what several share counts once
-	backlogBytes int64         // of the largest message of a backlog, since the queues were last short
-	room         chan struct{} // closed to wake the paused streams; nil if none waits
-	wantsBudget  bool          // one of them waits for queuedBytes to fall
+	// queuedBytes is the size of all queues together. A change that is in several queues counts once.
+	queuedBytes atomic.Int64
+	// backlogBytes is the size of the largest message that a backlog has brought since the queues were last
+	// within their budget.
+	backlogBytes int64
+	// room is closed to wake the streams that are paused. It is nil if none is.
+	room chan struct{}
+	// wantsBudget says that a paused stream is waiting for queuedBytes to fall.
+	wantsBudget bool
 }
 
-// NewHub returns a Hub on cc, which must make one attempt at each call, and whose streams must be
-// conn.Streams. history tells it when the cluster was restored or replaced.
+// NewHub returns a Hub that opens its streams on cc. cc must not retry calls, and its streams must be
+// conn.Streams. history tells the Hub when the cluster has been restored or replaced.
 func NewHub(cc grpc.ClientConnInterface, history *conn.History, metrics *telemetry.Metrics) *Hub {
 	h := &Hub{history: history, metrics: metrics, subscribers: map[*subscriber]struct{}{}, topics: map[topicKey]*topic{}}
 	h.init(cc, nil, h.waitForRoom, &pools{all: map[*pool]struct{}{}})
 	return h
 }
 
-// topicKey holds all in which two subscribers must agree to share a feed.
+// topicKey holds everything that must be equal for two subscribers to share a feed.
 type topicKey struct {
 	Range
 	epoch *conn.Epoch
 	scope conn.Scope
 	kind  Kind
-	wait  *subscriber // waits are short, so they do not share
+	wait  *subscriber // set for a Wait, which ends too soon to gain from sharing, and so gets a topic of its own
 }
 
-// topic has the feeds of one topicKey.
+// topic holds the feeds of the subscribers that have one topicKey.
 type topic struct {
 	key        topicKey
 	scope      context.Context // has the Scope of key, and never ends
-	live       *sharedFeed     // may be nil
+	live       *sharedFeed     // nil until a subscriber has caught up
 	refused    bool            // etcd has refused a live feed, so the subscribers stay where they are
 	catchingUp map[*sharedFeed]struct{}
 }
 
-// placement says how a subscriber should begin.
+// placement says on what kind of feed a subscriber should begin.
 type placement struct {
 	class     class
 	fragments bool // etcd should cut its messages into pieces
-	// checked says that etcd has just shown that it would accept the watch and has its history.
+	// checked says that a read has just shown that the user may watch the range, and that the start revision
+	// has not been compacted.
 	checked bool
 }
 
@@ -101,7 +117,9 @@ func (h *Hub) attach(s *subscriber, p placement) {
 		h.topics[s.topic] = t
 	}
 	for f := range t.catchingUp {
-		// Such a feed brings what one of its own would, so a backlog is fetched once for both.
+		// This feed will bring the same changes as a new one would, so a backlog is fetched once for both
+		// subscribers. But etcd checks a watch only when it creates it. If the request has already left, s
+		// may join only if it has been checked in another way.
 		if f.floor == s.cursor && (!f.sent || p.checked) {
 			f.add(s)
 			return
@@ -124,8 +142,8 @@ func (h *Hub) newFeed(t *topic, class class, request *pb.WatchCreateRequest) *sh
 	return f
 }
 
-// RequestProgress asks etcd for a progress mark of at least revision for the watches of one kind.
-// It skips a stream that has had such a mark or is already asking for one.
+// RequestProgress asks etcd to tell the watches of one kind that they have reached revision. It skips the
+// streams that have been told so, or are already asking.
 func (h *Hub) RequestProgress(kind Kind, revision int64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()

@@ -16,7 +16,8 @@ import (
 	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
-// This file is a stream's I/O, on its two goroutines.
+// Each stream has two goroutines, which are in this file. One sends its requests, and the other receives
+// etcd's messages.
 
 var anySize = grpc.MaxCallRecvMsgSize(math.MaxInt32)
 
@@ -54,7 +55,8 @@ func (st *stream) open() error {
 	})
 }
 
-// send ends with the stream. Any failure is the receiver's to report.
+// send writes the stream's requests until the stream ends. It ignores a failure, because the receiving
+// goroutine meets the same one and reports it.
 func (st *stream) send() {
 	timer := time.NewTimer(progressInterval)
 	defer timer.Stop()

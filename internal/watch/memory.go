@@ -7,23 +7,29 @@ import (
 	"time"
 )
 
-// This file bounds the memory of a Hub's queues. What has been fetched is kept if at all possible,
-// since etcd would have to read and send it again. There are three measures, the mildest first:
+// This file bounds the memory that a Hub's queues take. It avoids throwing away changes that have been
+// fetched, since etcd would have to read and send them again. There are three measures, from the mildest to
+// the harshest:
 //
-//   - A stream with backlogs is paused until there is room, and gRPC's flow control makes etcd wait.
-//   - A stream that others depend on cannot be paused for one subscriber. So one whose queue is full
-//     is detached, and attaches again once it has emptied the queue, on a stream of its own.
-//   - If all queues together are too long, those that were read longest ago are emptied.
+//   - A stream that carries backlogs is not read until there is room. gRPC's flow control then makes etcd
+//     wait.
+//   - A stream that other subscribers depend on cannot be paused for one of them. So a subscriber whose
+//     queue is full is detached. Once its consumer has emptied the queue, it attaches again, on a stream of
+//     its own.
+//   - If all queues together are still too long, the ones that were read longest ago are emptied.
 
 const (
-	// A subscriber with more than this in its queue is full, on a feed of each class.
+	// A subscriber counts as full once its queue holds more than one of these. Which one depends on the
+	// class of its feed.
 	pacedBytes, currentBytes, behindBytes = 2 << 20, 8 << 20, 32 << 20
-	// maxQueuedBytes bounds all queues together, and backlogs are read only below backlogBudget.
+	// maxQueuedBytes bounds all queues together. Backlogs are read only while the total is below
+	// backlogBudget, which leaves room for the watches that are current.
 	maxQueuedBytes, backlogBudget = 128 << 20, 96 << 20
-	// maxPacedStreams is as many as fit into backlogBudget, each with a full queue and one fragment.
+	// maxPacedStreams is the number of paced streams that fit into backlogBudget, if each has a full queue
+	// and one more fragment.
 	maxPacedStreams = 24
-	// A consumer that has spent stalledAfter on one item loses its queue to a backlog that needs the
-	// room. After abandonedAfter it also loses a paused feed, for which etcd has to hold events.
+	// A consumer that has spent stalledAfter on one change loses its queue if a backlog needs the room.
+	// After abandonedAfter its paused feed is cancelled as well, because etcd has to hold events for it.
 	stalledAfter, abandonedAfter = time.Second, 30 * time.Second
 )
 
@@ -63,8 +69,8 @@ func (h *Hub) waitForRoom(st *stream) {
 
 // The caller of each of the following holds the Hub's lock.
 
-// mustPause reports whether all of st's subscribers are full, or all queues together are. st has
-// been paused for waited.
+// mustPause reports whether st should not be read now. That is so if all of its subscribers are full, or if
+// all queues together are. waited is how long st has been paused so far.
 func (h *Hub) mustPause(st *stream, waited time.Duration) bool {
 	var full []*subscriber
 	for f := range st.feeds {
@@ -75,7 +81,7 @@ func (h *Hub) mustPause(st *stream, waited time.Duration) bool {
 			full = append(full, s)
 		}
 	}
-	st.seal() // a newcomer would have it read, and these detached
+	st.seal() // a new feed would make us read the stream again, which would overflow these subscribers
 	for _, s := range full {
 		if s.busyFor() > abandonedAfter {
 			s.detach(nil)
@@ -84,9 +90,9 @@ func (h *Hub) mustPause(st *stream, waited time.Duration) bool {
 	return true
 }
 
-// lacksRoom reports whether all queues together are too long for another message of a backlog. A
-// starved subscriber may use the reserve above backlogBudget, since slow consumers can fill the
-// budget for as long as they like.
+// lacksRoom reports whether all queues together are too long to read another message of a backlog. starved
+// says that the backlog's consumer has had nothing to do for a while. Its stream may then use the room
+// above backlogBudget, because slow consumers could keep the budget full for ever.
 func (h *Hub) lacksRoom(starved bool) bool {
 	if h.queuedBytes.Load() > backlogBudget {
 		h.evict(backlogBudget, stalledAfter)
@@ -109,8 +115,9 @@ func (h *Hub) noteTaken(s *subscriber, bytes int64) {
 	}
 }
 
-// enforceBudget follows a message with changes for a feed of class. The largest message of a backlog
-// does not count, since it was read while there was room.
+// enforceBudget is called after a message has brought changes to a feed of class, and empties some queues
+// if all of them together are too long. It allows for the largest message of a backlog, because that was
+// read while there was still room.
 func (h *Hub) enforceBudget(class class, changes []*change) {
 	if class >= behind {
 		var bytes int64
@@ -126,9 +133,9 @@ func (h *Hub) enforceBudget(class class, changes []*change) {
 	}
 }
 
-// evict empties queues until together they hold at most target, beginning with those that were read
-// longest ago, and of those only the ones whose consumer has been busy for longer than busy. It spares
-// the short ones, which are not to blame.
+// evict empties queues until together they hold at most target bytes. It begins with the queues that were
+// read longest ago, and stops at the first whose consumer has been busy for less than busy. It spares short
+// queues, since emptying them would free little.
 func (h *Hub) evict(target int64, busy time.Duration) {
 	short := backlogBudget / 2 / int64(max(len(h.subscribers), 1))
 	now := time.Now()

@@ -3,43 +3,44 @@ package watch
 import "time"
 
 const (
-	// progressInterval is how often a stream asks for progress by itself. The answers keep a quiet
-	// watch's cursor ahead of compactions, and a missing one makes package conn probe the member.
+	// progressInterval is how often a stream sends a progress request without being asked to. Each answer
+	// moves the resume point of a quiet watch forward, so that a compaction does not overtake it. If an
+	// answer is missing, package conn probes the member.
 	progressInterval = 4 * time.Second
-	// etcd ignores a request while any watch on the stream lags, so one that is
-	// waited for is repeated, after a pause that doubles from firstProgressPause.
+	// etcd ignores a progress request while any watch on the stream lags. So if somebody is waiting for the
+	// answer, the request is repeated, after a pause that starts at firstProgressPause and doubles.
 	firstProgressPause = 10 * time.Millisecond
 	// catchUpInterval is how often etcd serves the watches that lag.
 	catchUpInterval = 100 * time.Millisecond
 )
 
-// progress decides, without I/O, when a stream asks for progress and to which
-// of its feeds an answer applies.
+// progress decides when a stream sends a progress request, and to which of its feeds an answer applies. It
+// does no I/O.
 type progress struct {
-	next  time.Time     // when to ask
-	pause time.Duration // between the next request and the one after it
+	next  time.Time     // when the next request is due
+	pause time.Duration // the time between that request and the one after it
 
-	asked, answered int64     // requests sent, and those known to be answered or ignored
+	asked, answered int64     // how many requests were sent, and how many of them can no longer be answered
 	openSince       time.Time // when the first request since the last answer left; zero if none
-	reached, wanted int64     // the revision that all feeds have reached, and the one asked for
-	wantedMore      bool      // wanted has grown since the last request
-	owed            bool      // a program has asked, and no earlier request will do
-	forwarded       bool      // the last request was a program's
+	reached, wanted int64     // the revision that all feeds are known to have reached, and the one that is waited for
+	wantedMore      bool      // wanted has been set since the last request left
+	owed            bool      // a program has called RequestProgress, and that request has yet to be sent
+	forwarded       bool      // the last request was sent for such a call
 }
 
-// barrier records when a lagging feed was created, to tell the progress answers that etcd made before then
-// from the later ones. An earlier answer can arrive after the feed's confirmation. Applied to the
-// feed, it would move cursors past events that are still to come.
+// barrier records when a feed with a backlog was created. etcd can send a feed's confirmation ahead of a
+// progress answer that it made before the feed existed. If we applied that answer to the feed, its
+// subscribers would skip the backlog. The barrier tells such an answer from a later one.
 type barrier struct {
-	asked    int64 // requests that were sent before the feed was
-	revision int64 // of the server, after it had created the feed
+	asked    int64 // how many progress requests were sent before the feed's create request
+	revision int64 // the revision in etcd's confirmation
 }
 
 // rest makes the next request wait for the usual interval.
 func (p *progress) rest(now time.Time) { p.next, p.pause = now.Add(progressInterval), progressInterval }
 
-// due reports whether to send a progress request now. If so, it records the request as sent. Unless
-// useful is set, only a program's own request is sent.
+// due reports whether to send a progress request now, and if so records it as sent. useful says whether an
+// answer could be trusted and read. If it is false, only a request that a program has made is sent.
 func (p *progress) due(now time.Time, useful bool) bool {
 	if now.Before(p.next) && !p.owed {
 		return false
@@ -71,9 +72,9 @@ func (p *progress) starved(now time.Time) bool {
 	return !p.openSince.IsZero() && now.Sub(p.openSince) > 2*catchUpInterval
 }
 
-// isNews reports whether a mark of revision needs a new request, because it has not come and is not
-// being asked for. Asking for a later revision counts too, unless that is beyond newest, the
-// highest known to exist, and so may never come.
+// isNews reports whether it takes a new request to get a progress mark of revision. It does not if such a
+// mark has come, or is already being asked for. newest is the highest revision that is known to exist. A
+// request for a revision beyond it does not count, since it may never be satisfied.
 func (p *progress) isNews(revision, newest int64) bool {
 	asking := p.pause < time.Second && (revision == p.wanted || revision < p.wanted && p.wanted <= newest)
 	return revision > p.reached && !asking
@@ -89,8 +90,7 @@ func (p *progress) want(revision int64) {
 	}
 }
 
-// covers reports whether the answer at hand, of the given revision, was made
-// after the feed with b existed.
+// covers reports whether an answer with this revision was made after the feed with barrier b was created.
 func (p *progress) covers(b barrier, revision int64) bool {
 	if revision > b.revision {
 		p.answered = max(p.answered, b.asked) // earlier ones have come, or were ignored
@@ -99,7 +99,8 @@ func (p *progress) covers(b barrier, revision int64) bool {
 	return p.answered >= b.asked
 }
 
-// settle takes note of an answer. complete says that it covered every feed.
+// settle records an answer, and decides when to ask next. complete says that the answer applied to every
+// feed on the stream.
 func (p *progress) settle(revision int64, complete bool, now time.Time) {
 	p.answered++
 	p.openSince = time.Time{}

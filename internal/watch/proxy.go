@@ -17,10 +17,10 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// grpc-proxy merges all watches of one range, whoever made them, and loses events in
-// doing so. A watch that is catching up joins a current one before it has caught up,
-// and one that etcd ends for a compaction silences all the others. The proxy compares
-// ranges as strings, so a feed behind it gives its range an end that nobody else has.
+// grpc-proxy merges all watches of one range into one watch in etcd, whoever made them, and loses events in
+// doing so. It merges a watch with a current one before it has caught up. And when etcd ends one for a
+// compaction, all the others fall silent. The proxy merges only ranges that are equal as strings. So behind
+// it, each feed changes the end of its range to a private one that no other watch has.
 
 const (
 	// lastKeyBytes sizes the run of 0xff bytes in a private end. Only a key that has a longer run in
@@ -32,11 +32,11 @@ const (
 	firstConfirmTimeout = 2 * time.Second
 )
 
-// proxied is what a feed needs to know of itself behind grpc-proxy.
+// proxied says how a feed was asked for behind grpc-proxy.
 type proxied struct {
-	// wider says that its private end takes in extra keys, whose events are dropped.
+	// wider says that the private end makes the range include extra keys. Their events are dropped.
 	wider bool
-	// exact forgoes the private end, for a user who may not read those keys.
+	// exact says that the feed has no private end, because its user may not read those extra keys.
 	exact bool
 }
 
@@ -71,22 +71,24 @@ func (f *feed) deliver(reply *pb.WatchResponse) {
 		}
 	}
 	f.owner.onResponse(reply)
-	// After a full message the proxy may merge an exact feed with one that is past the rest of its backlog.
+	// A full message means that more of the backlog is to come. The proxy may now merge a feed that has no
+	// private end with a current one, which would lose the rest. So the feed starts again.
 	if f.exact && events >= maxCatchUpRevisions && f.stream != nil {
 		f.fail(fault.Unavailable("the proxy may have merged the watch with another"))
 	}
 }
 
-// giveUpUnconfirmed deals with a watch that the proxy has not confirmed in time. The proxy does not
-// pass etcd's refusal on, so a read has to show it.
+// giveUpUnconfirmed deals with a watch that grpc-proxy has not confirmed in time. If etcd refuses a watch,
+// the proxy says nothing. So this reads the range, to learn whether the user lacks permission.
 func (st *stream) giveUpUnconfirmed(f *feed, r Range) {
 	_, err := st.pool.Revision(st.ctx, r)
 	p := st.pool
 	p.mu.Lock()
 	unexplained := st.giveUp(f, err)
 	p.mu.Unlock()
-	// The proxy has all watches on one stream to etcd, which keeps the token of the first. Once that has
-	// expired, no new watch can be made until the old ones have gone. Or else the link is only slow.
+	// The proxy has all watches on one stream to etcd, and that stream keeps the token of the first watch.
+	// Once that token has expired, no new watch can be made until the old ones are gone. If no stream has an
+	// outdated token, the link is probably just slow, so we wait longer next time.
 	if unexplained && !p.peers.restartOutdated() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
@@ -94,7 +96,8 @@ func (st *stream) giveUpUnconfirmed(f *feed, r Range) {
 	}
 }
 
-// giveUp acts on the result of that read, and reports whether f's silence is still unexplained.
+// giveUp fails f, unless it has been confirmed meanwhile. read is the error of the read of its range. It
+// reports whether the reason for the proxy's silence is still unknown.
 func (st *stream) giveUp(f *feed, read error) bool {
 	if len(st.unconfirmed) == 0 || st.unconfirmed[0] != f && st.unconfirmed[0] != nil || st.ctx.Err() != nil {
 		return false

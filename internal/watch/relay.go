@@ -17,31 +17,35 @@ import (
 // maxUnread bounds the responses that wait for a Relay's caller. clientv3 reads them at once.
 const maxUnread = 64
 
-// Relay stands between one Watch call of etcd's client types and etcd. Each watch has a feed of its
-// own, whose responses are passed on as they come.
+// Relay serves one gRPC Watch call that etcd's client types have made. Each watch of that call gets a feed
+// of its own, and etcd's responses are passed on as they come.
 //
-// What it adds is to resume a feed that has failed, on another member or with another token, without
-// the caller noticing. It asks for progress by itself, so that a quiet watch resumes from a recent
-// revision, and passes the answers on only if the caller has asked too. The watches of one call can
-// thus be on several streams, so it gives them IDs of its own.
+// The Relay adds one thing: when a feed fails, it resumes the feed on another member or with another token,
+// without the caller noticing. So that a quiet watch can resume from a recent revision, the Relay sends
+// progress requests of its own. It passes the answers on only if the caller has asked too. Since the
+// watches of one call can end up on different streams, the Relay gives them IDs of its own.
 type Relay struct {
-	pool      // whose lock guards the rest
+	// The pool's lock also guards the fields below.
+	pool
 	hub       *Hub
 	handovers *Handovers
-	ctx       context.Context // of its streams
+	ctx       context.Context // the parent of its streams' contexts
 	stop      context.CancelFunc
 	key       streamKey
 
-	watches  map[int64]*relayedWatch // those that the caller has had confirmed
-	nextID   int64
-	creating bool               // a create request is unanswered. The answers must come in order
-	waiting  []*pb.WatchRequest // for that answer
-	marked   []*relayedWatch    // those that are to get mark
-	mark     *pb.ResponseHeader
+	watches map[int64]*relayedWatch // the watches that have been confirmed to the caller, by ID
+	nextID  int64
+	// creating says that a create request is unanswered. The caller matches answers to requests by their
+	// order, so later requests stay in waiting until then.
+	creating bool
+	waiting  []*pb.WatchRequest // oldest first
+	// marked holds the watches to which mark, the answer to a progress request, has yet to be passed on.
+	marked []*relayedWatch
+	mark   *pb.ResponseHeader
 
 	unread      []*pb.WatchResponse
-	err         error         // what follows unread; nil while the Relay runs
-	ready, room chan struct{} // wake Recv, and the streams
+	err         error         // what Recv returns once unread is empty; nil while the Relay runs
+	ready, room chan struct{} // ready wakes Recv, and room wakes a stream that waits for unread to shrink
 }
 
 // Relay starts a Relay that lasts as long as ctx, whose streams have opts.
@@ -165,8 +169,8 @@ func (r *Relay) pass(replies ...*pb.WatchResponse) {
 	}
 }
 
-// passMark passes on the answer to a progress request. As from etcd it is one message, unless it is
-// true of only some of the watches.
+// passMark passes on the answer to a progress request. If it applies to all watches, it is one message, as
+// etcd would send it. Otherwise each watch that it applies to gets a message.
 func (r *Relay) passMark() {
 	if r.marked = slices.DeleteFunc(r.marked, func(w *relayedWatch) bool { return r.watches[w.id] != w }); len(r.marked) == 0 {
 		return

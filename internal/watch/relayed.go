@@ -16,15 +16,15 @@ import (
 // relayedWatch is one watch of a Relay, whose lock is held by the caller of every method.
 type relayedWatch struct {
 	relay   *Relay
-	request *pb.WatchCreateRequest // the caller's
+	request *pb.WatchCreateRequest // as the caller sent it
 	feed    *feed
 	id      int64
-	header  *pb.ResponseHeader // of the last confirmation; nil before the first
+	header  *pb.ResponseHeader // from etcd's first confirmation; nil until then
 	retries retries
 
 	next      int64               // the revision at which to resume; 0 for the present
-	told      int64               // the one at which the caller would, by what it has been told
-	fragments []*pb.WatchResponse // held back until the last has come, since the feed may fail before
+	told      int64               // the revision at which clientv3 would resume, going by the responses that it has had
+	fragments []*pb.WatchResponse // held back until the last one has come, so that a failure in between repeats none
 	owed      bool                // the caller has asked for progress, and has had no answer
 	over      bool                // it has been compacted or cancelled, and is not resumed
 	cancelled bool                // the caller has cancelled it, and awaits the confirmation
@@ -77,7 +77,9 @@ func (w *relayedWatch) onResponse(reply *pb.WatchResponse) {
 
 func (w *relayedWatch) onCreated(reply *pb.WatchResponse) {
 	r, resumed, revision := w.relay, w.header != nil, reply.Header.GetRevision()
-	// Only the confirmation shows for sure that a watch starts in the future. It then has nothing to lose by moving.
+	// A watch that starts in the future keeps etcd from answering progress requests on its stream, so it is
+	// moved to another. Only the confirmation shows for sure that it starts there. No event is due yet, so
+	// it loses nothing by the move.
 	if !reply.Canceled && w.feed.stream.key.class != ahead && w.next > max(revision, r.key.epoch.Newest())+nearRevisions {
 		w.feed.drop()
 		w.start(ahead)
@@ -88,7 +90,8 @@ func (w *relayedWatch) onCreated(reply *pb.WatchResponse) {
 	case reply.Canceled:
 		r.answer(reply)
 	case resumed:
-		// The member may only be lagging. If the cluster was restored, the reply to a read shows it.
+		// The member is behind what we have already seen. It may only be lagging, or the cluster may have
+		// been restored. A linearizable read lets package conn find out which.
 		if revision < min(w.next-1, r.key.epoch.Newest()) {
 			go func() { _, _ = r.Revision(r.ctx, rangeOf(w.request)) }()
 		}
@@ -112,11 +115,11 @@ func (w *relayedWatch) onProgress(header *pb.ResponseHeader) {
 	if st.grpcStream.Peer().TellsProgress() {
 		w.next = max(w.next, header.GetRevision()+1)
 	}
-	// An answer does not say which request it is for. The first to come may be for one of ours, so
-	// all are passed on until we have asked again.
+	// An answer does not say which request it is for, and the first to come may be for one of ours. So after
+	// the caller's request, all answers are passed on until we have sent another request of our own.
 	if w.owed || st.progress.forwarded {
 		if r.mark != header {
-			r.passMark() // another stream's
+			r.passMark() // the pending mark came on another stream
 		}
 		w.owed, w.told, r.mark, r.marked = false, header.GetRevision()+1, header, append(r.marked, w)
 	}
@@ -130,7 +133,7 @@ func (w *relayedWatch) onFailure(err error) {
 	case r.ctx.Err() != nil:
 	case w.cancelled:
 		w.onResponse(&pb.WatchResponse{Header: w.header, Canceled: true})
-	case w.over: // it was compacted, and to call it cancelled now would make clientv3 drop that news
+	case w.over: // it was compacted; reporting a cancellation now would make clientv3 drop that error
 	case fault.IsTransient(err) || othersGoOn:
 		r.hub.metrics.Count(r.ctx, telemetry.WatchRestart)
 		time.AfterFunc(w.retries.pause(err), func() {
@@ -140,7 +143,7 @@ func (w *relayedWatch) onFailure(err error) {
 				w.start(starting)
 			}
 		})
-	case errors.Is(err, fault.ErrTooLarge) && w.header == nil: // it had a stream of its own
+	case errors.Is(err, fault.ErrTooLarge) && w.header == nil: // its request was too large, and it had a stream to itself
 		r.answer(refusal(&pb.ResponseHeader{}, fault.Original(err).Error()))
 	default:
 		r.end(err)

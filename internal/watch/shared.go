@@ -7,17 +7,17 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// sharedFeed is a feed of a Hub's. It brings every change after floor, and each of its subscribers
-// has a cursor of at least floor. The Hub's lock is held by the caller of every method.
+// sharedFeed is a feed that belongs to a Hub. It brings every change after the revision floor, so it can
+// serve any subscriber whose cursor has reached floor. The caller of every method holds the Hub's lock.
 type sharedFeed struct {
 	feed
 	hub         *Hub
 	topic       *topic
 	class       class
 	subscribers map[*subscriber]struct{}
-	floor       int64           // of a live feed, it is known once the feed is created
-	partial     []*mvccpb.Event // the start of a revision that comes in fragments
-	caughtUp    bool            // it is not live, but has been near the cluster's revision
+	floor       int64           // for a live feed, this is known only once etcd has created the feed
+	partial     []*mvccpb.Event // the first events of a revision whose other fragments are still to come
+	caughtUp    bool            // it has come near the cluster's revision, so its subscribers can move to a live feed
 }
 
 func (f *sharedFeed) add(s *subscriber) {
@@ -31,8 +31,8 @@ func (f *sharedFeed) remove(s *subscriber) {
 	f.prune()
 }
 
-// prune drops f if it has no subscribers, and then the live feed and the topic if nobody is left to
-// use them.
+// prune cancels f if it has no subscribers left. If that leaves the whole topic without subscribers, it
+// also cancels the live feed and forgets the topic.
 func (f *sharedFeed) prune() {
 	t := f.topic
 	if len(f.subscribers) == 0 && f != t.live {
@@ -48,7 +48,7 @@ func (f *sharedFeed) prune() {
 	delete(f.hub.topics, t.key)
 }
 
-// end detaches each subscriber with the error that reason gives it.
+// end cancels f, and detaches each of its subscribers with the error that reason returns for it.
 func (f *sharedFeed) end(reason func(*subscriber) error) {
 	f.drop()
 	if f == f.topic.live {
@@ -68,7 +68,7 @@ func (f *sharedFeed) onResponse(reply *pb.WatchResponse) {
 	switch {
 	case reply.CompactRevision != 0:
 		f.end(func(s *subscriber) error {
-			if s.cursor+1 >= reply.CompactRevision { // it had come further on another feed
+			if s.cursor+1 >= reply.CompactRevision { // s has had the compacted revisions from an earlier feed, so it can resume
 				return fault.Unavailable("a shared watch fell behind a compaction")
 			}
 			return compacted(s.cursor, reply.CompactRevision)
@@ -101,14 +101,14 @@ func (f *sharedFeed) onCreated(revision int64) {
 	}
 }
 
-// onEvents passes on the revisions that reply completes.
+// onEvents splits a message into revisions, and queues those that are complete for each subscriber.
 func (f *sharedFeed) onEvents(reply *pb.WatchResponse) {
 	events := reply.Events
 	if len(f.partial) > 0 {
 		events = append(f.partial, events...)
 	}
 	var changes []*change
-	first := 0 // of the revision at hand
+	first := 0 // the index of the first event of the revision that is being collected
 	for i := len(f.partial); i < len(events); i++ {
 		if events[i].Kv.GetModRevision() != events[first].Kv.GetModRevision() {
 			changes, first = append(changes, newChange(events[first:i])), i
@@ -139,13 +139,14 @@ func (f *sharedFeed) offer(changes []*change) {
 	f.goLive()
 }
 
-// stays reports whether f's subscribers have no reason to move to a live feed, or cannot.
+// stays reports whether f's subscribers remain on f. They do if f is live, if etcd has refused a live feed,
+// or if they are waits without a backlog.
 func (f *sharedFeed) stays() bool {
 	return f.class == live || f.topic.refused || f.topic.key.kind == Wait && f.class == starting
 }
 
-// goLive moves to the live feed those of f's subscribers that are ready for it, and asks for that
-// feed if there is none.
+// goLive moves each of f's subscribers that is ready to the topic's live feed. If there is no live feed
+// yet, it asks etcd for one.
 func (f *sharedFeed) goLive() {
 	t := f.topic
 	if !f.caughtUp || f.stays() {
@@ -153,7 +154,7 @@ func (f *sharedFeed) goLive() {
 	}
 	for s := range f.subscribers {
 		switch {
-		case s.bytes > pacedBytes: // the live feed would not wait for it
+		case s.bytes > pacedBytes: // its consumer is slow, and a live feed cannot be paused for it
 		case t.live == nil:
 			t.live = f.hub.newFeed(t, live, &pb.WatchCreateRequest{})
 			return

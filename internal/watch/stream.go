@@ -15,13 +15,15 @@ import (
 	"github.com/modrev-kv/modrev/internal/fault"
 )
 
-// This file keeps track of the watches in etcd, for a Hub and a Relay alike. wire.go has its I/O.
+// This file keeps track of which feeds are on which gRPC stream, for a Hub and for a Relay. io.go has the
+// goroutines that send and receive.
 
 const (
-	// maxSharedRange is far below what any etcd takes. A request for a larger range could be
-	// refused as too large, which ends its stream, so it gets a stream of its own.
+	// maxSharedRange bounds the size of the keys in a create request that shares its stream. etcd ends the
+	// whole stream if a request is too large, so a larger one gets a stream of its own.
 	maxSharedRange = 64 << 10
-	// maxStarvedStreams bounds the streams of one key that are opened because of starved progress.
+	// maxStarvedStreams bounds how many streams with one streamKey are opened to get progress requests
+	// answered. See onCreated.
 	maxStarvedStreams = 8
 )
 
@@ -32,28 +34,29 @@ type feed struct {
 	// failsFast makes it fail if its stream cannot be opened at the first attempt, where other feeds wait.
 	failsFast bool
 
-	stream  *stream // nil once it has been dropped
+	stream  *stream // nil once the feed has been dropped
 	sent    bool    // its create request has left
 	created bool    // etcd has confirmed it
-	id      int64   // etcd's, once it is created
-	lagging bool    // it began before the revision at which it was created
+	id      int64   // the watch ID that etcd has given it
+	lagging bool    // it starts in the past, so etcd has to catch it up
 	barrier barrier
-	moved   bool // it has been moved to another stream, because its first had an outdated token
+	moved   bool // it has already been moved to a new stream once, because of an outdated token
 	proxied
 }
 
-// owner is told what becomes of a feed.
+// owner is the Hub's or the Relay's side of a feed. It is told all that happens to the feed.
 type owner interface {
-	// onResponse takes a message of etcd's about the feed. After a refusal or a cancellation the
-	// feed has been dropped. After a compaction it has not, because etcd keeps it too.
+	// onResponse is given each of etcd's messages about the feed. If the message is a refusal or a
+	// cancellation, the feed has already been dropped. If it reports a compaction, the owner must drop the
+	// feed, because etcd keeps such a watch until it is cancelled.
 	onResponse(*pb.WatchResponse)
-	// onProgress takes the answer to a progress request, which is true of the feed.
+	// onProgress says that the feed has brought every change up to the header's revision.
 	onProgress(*pb.ResponseHeader)
 	// onFailure says that the feed has been dropped, because its stream has failed.
 	onFailure(error)
 }
 
-// streamKey holds all in which two feeds must agree to share a stream.
+// streamKey holds everything that must be equal for two feeds to share a stream.
 type streamKey struct {
 	epoch *conn.Epoch
 	scope conn.Scope
@@ -61,21 +64,23 @@ type streamKey struct {
 	class class
 }
 
-// pool puts feeds on gRPC streams. It opens a stream for its first feed, and closes it after its last.
+// pool puts feeds on gRPC streams. It opens a stream when a feed needs one, and closes the stream when its
+// last feed is gone.
 //
-// A stream is never closed while it has a healthy feed. If new feeds should not go there any more,
-// it is sealed, and they get another.
+// A stream is never closed while it has a healthy feed. When new feeds should no longer go on a stream, for
+// example because its token has expired, the stream is sealed. It keeps the feeds that it has, and new ones
+// get a new stream.
 type pool struct {
 	cc   grpc.ClientConnInterface // makes one attempt at each call
 	opts []grpc.CallOption
 	// awaitRoom is called without the lock before each message is read from a stream, and may block.
 	awaitRoom func(*stream)
-	peers     *pools // all of the same Store, itself included
+	peers     *pools // all pools of the same Store, including this one
 
 	mu             sync.Mutex
 	streams        map[*stream]struct{}
-	accepting      map[streamKey]*stream // those that are not sealed
-	confirmTimeout time.Duration         // see giveUpUnconfirmed
+	accepting      map[streamKey]*stream // for each key, the stream that is not sealed and so takes new feeds
+	confirmTimeout time.Duration         // how long grpc-proxy may take to confirm a watch; see giveUpUnconfirmed
 }
 
 func (p *pool) init(cc grpc.ClientConnInterface, opts []grpc.CallOption, awaitRoom func(*stream), peers *pools) {
@@ -91,24 +96,25 @@ func (p *pool) init(cc grpc.ClientConnInterface, opts []grpc.CallOption, awaitRo
 type stream struct {
 	pool   *pool
 	key    streamKey
-	scope  context.Context // of which ctx is made
+	scope  context.Context // has the callers' metadata; ctx is derived from it
 	ctx    context.Context
 	cancel context.CancelFunc
-	work   chan struct{} // wakes the sender
+	work   chan struct{} // wakes the goroutine that sends requests
 
 	grpcStream conn.Stream // nil until it is open
 	outage     error       // why it could not be opened so far
-	failed     bool        // its feeds are being told so
-	paused     bool        // it is not being read
+	failed     bool        // it has broken, and its feeds are being failed
+	paused     bool        // it is not being read, because there is no room for its messages
 	progress   progress
 
 	feeds map[*feed]struct{}
-	// A feed is in unsent, then in unconfirmed, and then in byID. etcd confirms watches in order,
-	// so one that is dropped while it is unconfirmed leaves a nil behind.
+	// A new feed waits in unsent until its create request leaves, then in unconfirmed until etcd answers,
+	// and then it is in byID. etcd's answers are matched to the requests by their order. So a feed that is
+	// dropped while it is unconfirmed leaves a nil in its place.
 	unsent, unconfirmed []*feed
 	byID                map[int64]*feed
-	overdue             *time.Timer // behind grpc-proxy, for the one that is unconfirmed
-	cancelled           []int64     // IDs that etcd has yet to be told of
+	overdue             *time.Timer // behind grpc-proxy, fires if the unconfirmed feed gets no answer
+	cancelled           []int64     // the IDs of dropped feeds, whose cancel requests have yet to be sent
 }
 
 // add asks etcd for f, on a stream that has key. scope must have key's Scope. The caller holds mu.
@@ -176,7 +182,8 @@ func (st *stream) fail(err error) {
 	}
 }
 
-// askAgain puts f, which is not confirmed, on whichever stream now takes new feeds.
+// askAgain sends f's create request once more, on the stream that now takes new feeds. etcd must not have
+// confirmed f.
 func (f *feed) askAgain() {
 	st := f.stream
 	f.drop()
@@ -194,7 +201,8 @@ func (st *stream) seal() {
 	}
 }
 
-// takeRequests returns what to send now, and when to look again.
+// takeRequests returns the requests that should be sent now, and how long it is until the next progress
+// request is due.
 func (st *stream) takeRequests(now time.Time) (requests []*pb.WatchRequest, next time.Duration) {
 	for _, id := range st.cancelled {
 		requests = append(requests, &pb.WatchRequest{RequestUnion: &pb.WatchRequest_CancelRequest{CancelRequest: &pb.WatchCancelRequest{WatchId: id}}})
@@ -253,8 +261,9 @@ func (st *stream) onCreated(reply *pb.WatchResponse) {
 	default:
 		f.created, f.id, f.barrier.revision, st.byID[reply.WatchId] = true, reply.WatchId, reply.Header.GetRevision(), f
 		f.lagging = f.request.StartRevision > 0 && f.request.StartRevision <= f.barrier.revision
-		// etcd ignores progress requests while any watch on the stream lags. Each new one does so only
-		// for a moment, but a steady flow of them would keep it from ever answering.
+		// etcd ignores progress requests while any watch on the stream lags. A new watch lags only for a
+		// moment, but a steady flow of new ones would keep etcd from ever answering. Sealing the stream sends
+		// that flow elsewhere.
 		if f.lagging && st.key.kind != Wait && st.progress.starved(time.Now()) &&
 			st.pool.count(func(key streamKey) bool { return key == st.key }) < maxStarvedStreams {
 			st.seal()
@@ -268,7 +277,8 @@ func refusal(header *pb.ResponseHeader, reason string) *pb.WatchResponse {
 	return &pb.WatchResponse{Header: header, WatchId: clientv3.InvalidWatchID, Created: true, Canceled: true, CancelReason: reason}
 }
 
-// onRefused asks for f again if the refusal may be due to how it was asked for.
+// onRefused deals with etcd's refusal to create f. If the cause may be the stream's token, or the wider
+// range that we use behind grpc-proxy, it asks again without that cause. Otherwise it tells the owner.
 func (st *stream) onRefused(f *feed, refusal *pb.WatchResponse) {
 	switch outdated := st.grpcStream.TokenOutdated(); {
 	case outdated && !f.moved:
@@ -285,7 +295,8 @@ func (st *stream) onRefused(f *feed, refusal *pb.WatchResponse) {
 	}
 }
 
-// onProgress passes the answer to a progress request to every feed of which it is true.
+// onProgress passes the answer to a progress request on to the stream's feeds. It leaves out a feed with a
+// backlog if etcd may have made the answer before that feed existed.
 func (st *stream) onProgress(header *pb.ResponseHeader) {
 	var covered []*feed
 	for _, f := range st.byID {

@@ -8,10 +8,11 @@ import (
 	"github.com/modrev-kv/modrev/internal/conn"
 )
 
-// subscriber is one consumer's watch.
+// subscriber is one of the Store's watches.
 //
-// Every change up to taken has gone to the consumer. The queue holds those after
-// taken and up to cursor. A feed, if there is one, brings those after cursor.
+// Two revisions say how far it has come. The consumer has been given every change up to taken. The queue
+// holds the changes after taken and up to cursor. The feed, if there is one, brings the changes after
+// cursor.
 type subscriber struct {
 	Watch
 	hub   *Hub
@@ -22,18 +23,18 @@ type subscriber struct {
 	// The Hub's lock guards the rest.
 	taken, cursor int64
 	queue         []*change
-	bytes         int64 // in queue
+	bytes         int64 // the size of the changes in queue
 	feed          *sharedFeed
-	failure       error     // why it has no feed; nil at first, and after an overflow
+	failure       error     // why it has lost its feed; nil if it is new, or lost it through an overflow
 	overflowed    bool      // it lost its last feed because its queue was too long
-	busySince     time.Time // when the consumer took the item that it has; zero while it waits
+	busySince     time.Time // when the consumer took its current change; zero while it waits for one
 }
 
 // step is what the consumer should do next. With no field set, it waits.
 type step struct {
 	change     *change
 	failure    error
-	attach     bool // at cursor
+	attach     bool // the subscriber needs a feed that starts after cursor
 	cursor     int64
 	overflowed bool
 }
@@ -155,13 +156,14 @@ func (s *subscriber) clear() {
 	s.queue, s.bytes, s.cursor = nil, 0, s.taken
 }
 
+// overflow takes s off its feed because its queue is too long.
 func (s *subscriber) overflow() {
 	s.overflowed = true
 	s.detach(s.failure)
 }
 
-// detach takes s off its feed. Once the consumer has emptied the queue, it deals
-// with failure, unless that is nil, and attaches again.
+// detach takes s off its feed. The consumer first empties the queue. It then deals with failure, unless
+// that is nil, and attaches s again.
 func (s *subscriber) detach(failure error) {
 	if s.feed != nil {
 		s.feed.remove(s)

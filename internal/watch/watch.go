@@ -15,12 +15,13 @@ import (
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
 
-// This file is the consumer's side of a Hub: all of it runs on the consumer's goroutine.
+// This file has the loop that hands a subscriber's changes to its consumer. All of it runs on the
+// consumer's goroutine.
 
-// etcd catches a watch up with messages of 1,000 revisions, however large. It can cut them into
-// fragments, but at a cost that is quadratic in the events of a fragment. So a watch with a backlog
-// first reads sampledKeys of its range, and asks for fragments only if their mean size is over
-// largeValue. A fragment of 2 MiB then holds at most 512 events, few enough for etcd to cut cheaply.
+// etcd sends a backlog in messages of 1,000 revisions, however large those are. It can cut a message into
+// fragments, but that costs it time which is quadratic in the number of events in a fragment. So a watch
+// with a backlog first reads sampledKeys keys of its range, and asks for fragments only if their mean size
+// is over largeValue. A fragment of 2 MiB then holds at most 512 events, which etcd can cut cheaply.
 const sampledKeys, largeValue = 4, 4 << 10
 
 // Range selects the keys from Key up to End, in etcd's notation.
@@ -51,8 +52,8 @@ type Watch struct {
 	BeforeResuming func() error
 }
 
-// Deliver takes one whole revision, or with no events a progress mark, and
-// says whether to go on. The events are its own.
+// Deliver is given the events of one whole revision, which it may keep. With no events, the call is a
+// progress mark. It returns false to end the watch.
 type Deliver func(revision int64, events []*mvccpb.Event) bool
 
 func compacted(cursor, oldest int64) error {
@@ -64,7 +65,8 @@ func compacted(cursor, oldest int64) error {
 func (h *Hub) Run(ctx context.Context, w Watch, deliver Deliver) error {
 	s := h.subscribe(ctx, w)
 	defer s.leave()
-	// A select on these two would make all watches take their locks for each event.
+	// These two wake the loop below. Selecting on their channels instead would make every watch lock them
+	// for each event.
 	wake := func() { signal(s.wake) }
 	defer context.AfterFunc(ctx, wake)()
 	defer s.topic.epoch.AfterEnd(wake)()
@@ -93,14 +95,14 @@ func (h *Hub) Run(ctx context.Context, w Watch, deliver Deliver) error {
 	}
 }
 
-// consumer is the state of Run that nothing else sees.
+// consumer holds the state of Run that no other goroutine sees.
 type consumer struct {
 	*subscriber
 	retries retries
-	cutOff  bool // its feed has failed, and there is no telling how far behind it is by now
+	cutOff  bool // its feed has failed, so the cluster may have moved far ahead meanwhile
 }
 
-// retries paces a watch's attempts to resume.
+// retries spaces out a watch's attempts to resume. The pause grows while they keep failing.
 type retries struct {
 	backoff conn.Backoff
 	last    time.Time
@@ -114,7 +116,8 @@ func (r *retries) pause(failure error) time.Duration {
 	return r.backoff.Next(failure)
 }
 
-// recover prepares to attach again after the feed failed, or returns why not.
+// recover deals with the failure of the subscriber's feed. It returns nil once it is time to attach again,
+// or an error if the watch must end.
 func (c *consumer) recover(ctx context.Context, failure error) error {
 	if !fault.IsTransient(failure) {
 		return failure
@@ -133,9 +136,10 @@ func (c *consumer) recover(ctx context.Context, failure error) error {
 	}
 }
 
-// attach gets the subscriber a feed. It does so at once if the Store has just heard from the cluster
-// and the cursor is near its revision, as after a list. So it does for a wait on one key, of which
-// there may be thousands.
+// attach gets the subscriber a feed. It usually reads from etcd first, to learn what kind of feed is
+// needed. It skips that read if the Store has just heard from the cluster and the cursor is near the
+// cluster's revision, as it is after a list. It also skips it for a wait on one key, since a program may
+// have thousands of those.
 func (c *consumer) attach(ctx context.Context, next step) (err error) {
 	var p placement
 	lag := c.topic.epoch.Newest() - next.cursor

@@ -7,7 +7,7 @@
 //   - request.go and encode.go check a txn.Request and turn it into an etcd transaction.
 //     forward.go takes a transaction that a program has made with etcd's client types.
 //   - committer.go makes attempts at the transaction for as long as outcome.go says to.
-//   - share.go puts an attempt into a batch, if the caller allows that.
+//   - batcher.go puts an attempt into a batch, if the caller allows that.
 //   - receipt.go sends the batch or the lone attempt. If the reply is lost, it uses a receipt (a
 //     key from slots.go that is written along with the caller's) to learn whether the attempt was
 //     applied.
@@ -85,7 +85,7 @@ type Options struct {
 	// Group, if not nil, maps a key to the name of its group. Two writes to keys of the same group
 	// never share a transaction, and so never share a revision.
 	Group func(key string) string
-	// NoReceipt sends the write without a receipt, and leaves it out of the counts of conflicts and
+	// NoReceipt sends the write without a receipt, and leaves it out of the metrics for conflicts and
 	// unknown outcomes. It is mainly for the library's own keys.
 	NoReceipt bool
 	// AwaitReply makes an attempt wait longer on a member that has stopped answering, where giving up
@@ -187,7 +187,7 @@ func (c *Committer) attempt(ctx context.Context, w *write, s state) (*pb.TxnResp
 	return rebuild(ctx, c.kv, w.body, a)
 }
 
-// patience returns the call option, if any, for a request that carries bodies.
+// awaitOption returns the call option, if any, for a request that carries bodies.
 func awaitOption(awaitReply bool, bodies ...*pb.TxnRequest) []grpc.CallOption {
 	if !awaitReply {
 		return nil

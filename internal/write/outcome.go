@@ -16,7 +16,7 @@ import (
 type state struct {
 	body    *pb.TxnRequest
 	receipt bool // attempts carry a receipt
-	// doubt holds the attempts that may have been applied, and that no receipt has settled.
+	// attempts remembers whether an earlier attempt may have been applied, and no receipt has settled that.
 	attempts conn.Attempts
 }
 

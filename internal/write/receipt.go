@@ -13,15 +13,14 @@ import (
 	"github.com/modrev-kv/modrev/internal/rpc"
 )
 
-// A receipt tells whether an attempt was applied when its reply is lost. The attempt borrows a
-// slot, which is a key of this Store's whose mod revision is known. It compares that revision, and
-// rewrites the slot along with the caller's keys. A slot serves one attempt at a time, so
-// afterwards there are two cases. If the slot has a new revision, the attempt was applied at that
-// revision. If not, deleting the slot makes the attempt's comparison fail should it still arrive.
-// That delete is called a fence.
+// A receipt tells whether an attempt was applied when its reply is lost. The attempt borrows a slot, which
+// is a key of this Store's whose mod revision is known. It compares that revision, and rewrites the slot
+// along with the caller's keys. A slot serves one attempt at a time, so afterwards there are two cases. If
+// the slot has a new revision, the attempt was applied at that revision. If not, we delete the slot, which
+// makes the attempt's comparison fail should it still arrive. That is called voiding the attempt.
 //
-// Writing a fresh key with each attempt would be simpler, but its absence proves nothing while the
-// attempt may still be on its way, and fencing it off would take a put, which a full database
+// Writing a fresh key with each attempt would be simpler. But the absence of that key proves nothing while
+// the attempt may still be on its way, and voiding the attempt would take a put, which a full database
 // refuses.
 
 // receiptValue is the value of every slot and anchor. It is the version of their format.
@@ -41,7 +40,7 @@ type answer struct {
 }
 
 // send makes one attempt at t. With a receipt, it resolves a lost reply itself: it returns an
-// answer if t was applied, and an error marked as refused if it was not. The outcome stays open
+// answer if t was applied, and an error marked as NotApplied if it was not. The outcome stays open
 // only if the receipt cannot be read.
 func (c *Committer) send(ctx context.Context, t *pb.TxnRequest, receipt bool, opts ...grpc.CallOption) (answer, error) {
 	if !receipt {
@@ -140,7 +139,7 @@ func (c *Committer) afterFailure(ctx context.Context, s *slot, failure *fault.Er
 	}
 }
 
-// settle finds out whether the attempt that used s was applied, by trying to fence it, and takes s
+// settle finds out whether the attempt that used s was applied, by trying to void it, and takes s
 // back. It returns a header with the attempt's revision, or nil if the attempt was not applied and
 // now never will be. After an error, the attempt's outcome is unknown.
 func (p *slotPool) settle(ctx context.Context, s *slot) (*pb.ResponseHeader, error) {
@@ -169,7 +168,7 @@ func (p *slotPool) settle(ctx context.Context, s *slot) (*pb.ResponseHeader, err
 			return reply.Header, nil
 		}
 		// The slot is gone. If the anchor is still there, the lease has not expired, so the slot
-		// was deleted by an earlier try at this fence whose reply was lost.
+		// was deleted by an earlier try at this delete whose reply was lost.
 		voided = earlierTries.MaybeApplied() && anchor != nil
 	}
 	if !voided {

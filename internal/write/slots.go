@@ -37,8 +37,8 @@ type slot struct {
 }
 
 // slotLease is the etcd lease to which slots are attached, so that they vanish if the process dies.
-// Its anchor is a key on the same lease that no attempt or fence touches. So the anchor tells a
-// slot that was fenced from one that expired. It is also the prefix of the slots' keys.
+// Its anchor is a key on the same lease that no attempt touches or deletes. So the anchor tells a
+// slot that we deleted from one that expired. It is also the prefix of the slots' keys.
 type slotLease struct {
 	id       clientv3.LeaseID
 	anchor   string
@@ -49,7 +49,7 @@ type slotLease struct {
 // slotPool makes slots as they are needed, and keeps them for reuse.
 //
 // Callers of all Scopes use the same slots. That is harmless, because a slot holds nothing of a
-// caller's, and an attempt compares, rewrites and fences it under the caller's own metadata, so etcd
+// caller's, and an attempt compares, rewrites and deletes it under the caller's own metadata, so etcd
 // checks that caller's permission. Only the renewal of the lease uses another's, and if that is
 // refused, the lease is replaced. A pool for each Scope would cost a lease for each write where an
 // interceptor gives every call an ID of its own.

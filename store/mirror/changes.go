@@ -12,15 +12,15 @@ import (
 	"github.com/modrev-kv/modrev/store"
 )
 
-// A consumer is only a snapshot, the last that it was told of. While it keeps up,
-// it takes the next step from a short backlog that all consumers share. Once that
-// step has been dropped, it gets the difference between its snapshot and the
-// current one. A queue for each consumer would have to block the Mirror, grow
-// without bound, or lose changes.
+// All that we keep for a consumer is the last snapshot that it was told of. While it keeps up, it gets the
+// next step from a short list of recent steps that all consumers share. If it is so slow that this step has
+// been dropped, it gets the difference between its snapshot and the current one. A queue for each consumer
+// would have to block the Mirror, grow without bound, or lose changes.
 const (
 	maxRecentSteps = 1024
 	maxRecentBytes = 4 << 20
-	// The backlog grows this many times for a View, whose watchers need every revision.
+	// The list may grow this many times longer while a View needs it, because a View's watchers must see
+	// every revision.
 	viewFactor = 16
 )
 
@@ -92,7 +92,7 @@ func (m *Mirror) next(ctx context.Context, s *snapshot, prefix string) (*snapsho
 	return next.snapshot, changes, nil
 }
 
-// backlog holds the last steps, which have consecutive seqs.
+// recentSteps holds the last steps of the copy. Their seqs are consecutive.
 type recentSteps struct {
 	mu    sync.Mutex
 	steps []step

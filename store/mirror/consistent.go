@@ -22,9 +22,11 @@ const (
 	revisionReadCost = 15 * time.Microsecond
 )
 
-// consistent returns a snapshot that holds every write which ended before the call. If the
-// copy cannot serve, it returns the revision that an answer from etcd must have instead.
-// If that answer is costly, it waits while the copy is verified, which is a list already.
+// consistent returns a snapshot that has every write which ended before the call. If the copy cannot get
+// there in time, it returns no snapshot, and the revision that an answer from etcd must have instead.
+//
+// costly says that the answer from etcd would be a whole list. It is then better to wait while the copy is
+// being verified, since that is a list too.
 func (m *Mirror) consistent(ctx context.Context, costly bool) (_ *snapshot, revision int64, _ error) {
 	began := time.Now()
 	revision, err := m.revisions.Do(ctx, struct{}{})

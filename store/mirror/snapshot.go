@@ -55,14 +55,15 @@ type snapshot struct {
 	clusterID uint64
 	revision  int64
 	tree      *btree.Map[string, *entry]
-	// verifiedIn is the history that the copy was found to be of. It is nil once the watch
-	// has broken.
+	// verifiedIn is the Epoch in which the copy was last found to match the cluster. It is nil after the
+	// watch has broken, since the cluster may have been restored meanwhile.
 	verifiedIn *conn.Epoch
 
-	// views is nil unless it stands in for the copy. It then has each View's decoding of it.
+	// views is set only in a snapshot that was listed from etcd for a consistent read. It caches what each
+	// View has decoded from that list.
 	views *sync.Map
 
-	listed   int64         // the seq of the list that it comes from
+	listed   int64         // the seq of the last snapshot that came from a full list
 	seq      int64         // grows when the tree changes, which progress alone does not do
 	changed  chan struct{} // closed when a snapshot with a later seq is published
 	replaced chan struct{} // closed when any later snapshot is

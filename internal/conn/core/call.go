@@ -6,13 +6,13 @@ import (
 )
 
 const (
-	// NoReplyTimeout is how long a call without a deadline waits on a connection that
-	// shows no life.
+	// NoReplyTimeout is how long a call without a deadline waits on a connection that shows no sign of life.
 	NoReplyTimeout = 30 * time.Second
-	// longestReplyWait is more than the 7 s for which etcd works on a write.
+	// longestReplyWait is how long a write with AwaitReply stays on a silent member. It is more than the 7 s
+	// for which etcd works on a write.
 	longestReplyWait = 10 * time.Second
-	// retryTakes is how long before its deadline a patient write stops waiting, if it can be sent
-	// again, so that there is time for the second attempt.
+	// retryTakes is how long before its deadline a Retryable write stops waiting, so that there is time for
+	// the second attempt.
 	retryTakes = time.Second
 	// electionGrace is the time that a new leader gets to commit the proposals that it inherited,
 	// before a write from before the election counts as lost.
@@ -23,15 +23,15 @@ const (
 	uploadPerRoundTrip = 32 << 10
 )
 
-// Kind says what it costs to give up on a call.
+// Kind classifies a call by what it costs to abandon it.
 type Kind uint8
 
 // The kinds.
 const (
-	Write     Kind = iota // its outcome becomes unknown
-	SmallRead             // next to nothing
-	LargeRead             // the work and the bytes so far
-	Stream                // it must be resumed
+	Write     Kind = iota // abandoning it makes its outcome unknown
+	SmallRead             // it costs next to nothing to retry elsewhere
+	LargeRead             // abandoning it wastes the work and the bytes so far
+	Stream                // it has to be resumed on another connection
 	Local                 // it needs no quorum, and the caller may be unable to resume it
 )
 
@@ -39,9 +39,9 @@ const (
 type Call struct {
 	Kind            Kind
 	Unary           bool
-	ViaLeader       bool      // it is no write, but like one it is lost if the leader is
+	ViaLeader       bool      // it is not a write, but like a write it is lost if the leader dies
 	AwaitReply      bool      // it is a write whose caller would rather wait than not know
-	Retryable       bool      // that write applies at most once
+	Retryable       bool      // that write applies at most once, so it can be retried
 	Cheap           bool      // it is a Local call that costs next to nothing to retry
 	Began, Deadline time.Time // Deadline is zero if there is none
 }
@@ -66,8 +66,8 @@ func (c *Core) ReasonToAbandon(conn *Conn, call Call) string {
 	}
 }
 
-// worthWaitingFor reports whether a patient write should stay on a connection that is not
-// well. The link may only be stalled, and then the answer is still to come.
+// worthWaitingFor reports whether a write with AwaitReply should stay on a connection that is slow or
+// silent. The link may only be stalled, in which case the answer is still to come.
 func (c *Core) worthWaitingFor(call Call, now time.Time) bool {
 	if !call.Retryable {
 		return now.Sub(call.Began) < longestReplyWait

@@ -20,8 +20,8 @@ const (
 	Spare               // nothing yet; it replaces Main if that stays silent
 )
 
-// roundInterval is the least time between two probes that both count against
-// a silent connection. It is under a Tick, so that each Tick can add one.
+// roundInterval is the least time between two probes that both count as rounds against a silent connection.
+// It is a little under a Tick, so that each Tick can add one round.
 const roundInterval = Tick * 4 / 5
 
 // A connection that owes an answer misses a round each time that another passes
@@ -42,16 +42,16 @@ const (
 type Conn struct {
 	member  *Member
 	use     Use
-	retired bool // it takes no new calls, and closes after its last one
+	retired bool // it takes no new calls, and is closed when its last call ends
 	dead    bool // it is lost or has failed for good, and must be replaced
 	added   time.Time
 
-	proven     bool   // a probe has been answered, and has set cluster and noProgress
-	cluster    uint64 // 0 if the member would not say
+	proven     bool   // a probe has been answered on it, which has set the next two fields
+	cluster    uint64 // the ID of the cluster that it leads to; 0 if the member would not say
 	noProgress bool   // see Probe
 
-	// behindAt is when it last showed a lower revision than the cluster is known to
-	// have reached. It is zero once that is over.
+	// behindAt is when the member last showed a lower revision than the cluster is known to have reached. It
+	// is zero once the member has caught up.
 	behindAt time.Time
 
 	open, uploading int       // as in the last Activity
@@ -60,24 +60,24 @@ type Conn struct {
 	waiting         time.Time // when the newest of its overdue calls began; zero if none is
 	alive           time.Time // its last sign of life
 
-	probing      bool
-	probeSent    time.Time       // of the last probe, open or not
-	callsThen    int             // Core.calls when that probe was sent
+	probing      bool            // a probe has been sent and has not ended
+	probeSent    time.Time       // when the last probe was sent
+	callsThen    int             // the value of Core.calls at that time
 	provedAt     time.Time       // when the last probe that passed was sent
-	latencies    []time.Duration // of the last two probes that passed
-	failure      error           // of the last probe or call, until a probe passes
-	leaderless   bool            // failure is a member's word that it has no leader, or is a learner
+	latencies    []time.Duration // how long the last two probes that passed took
+	failure      error           // why the last probe or call failed; nil once a probe has passed
+	leaderless   bool            // that failure was the member's own answer: it has no leader, or is a learner
 	learner      bool
 	failingSince time.Time // when it began to fail in this way; zero if failure is nil
 
-	// These three mean something only while it owes an answer. quietSince is when that began, or
-	// its last sign of life if that is later.
+	// The next three fields are meaningful only while the connection owes an answer. quietSince is when it
+	// began to owe one, or the time of its last sign of life if that is later.
 	quietSince time.Time
-	missed     int       // rounds since quietSince
+	missed     int       // how many rounds it has missed since quietSince
 	lastRound  time.Time // when the probe of the last such round was sent
 
-	// lateAt is when it last missed a round while slow. It stays set aside until
-	// it passes a probe that was sent after that.
+	// lateAt is when it last missed a round while it was already slow. It stays set aside until it passes a
+	// probe that was sent after that time.
 	lateAt time.Time
 }
 
@@ -91,10 +91,10 @@ func (c *Conn) Retired() bool { return c.retired }
 type Activity struct {
 	Open      int  // calls and streams that are on it now
 	Uploading int  // bytes in its open requests that are large
-	Calls     int  // that began on it
+	Calls     int  // how many calls began on it
 	Lost      bool // it has closed, or the server has asked for that
 	Answered  bool // a call, or a step of a probe, got an answer that takes a quorum
-	Served    bool // a call did, and it was no sign-in
+	Served    bool // a call other than a sign-in got such an answer
 	Received  bool // any bytes arrived, if only the acknowledgement of an upload
 	Streaming bool // more arrived at once than an acknowledgement takes
 }
@@ -116,8 +116,8 @@ func (c *Core) Observe(conn *Conn, a Activity, now time.Time) {
 	conn.observe(a, now)
 }
 
-// Awaits takes note of a request on c that has had no answer since it was sent, and
-// reports whether that is overdue.
+// Awaits records that a request on c, which left at sent, is still unanswered. It reports whether the
+// answer is overdue.
 func (c *Conn) Awaits(sent, now time.Time) bool {
 	overdue := c.late(sent, now)
 	if overdue && sent.After(c.waiting) {
@@ -153,8 +153,8 @@ type Failure struct {
 	Leaderless, Learner bool
 }
 
-// Failed takes conn out of use: until a probe passes if the member has answered, and
-// otherwise for good.
+// Failed takes conn out of use. If the failure is the member's answer that it has no leader, conn is used
+// again once a probe passes. After any other failure it is replaced.
 func (c *Core) Failed(conn *Conn, f Failure, now time.Time) {
 	if !conn.owesAnswer() {
 		conn.quietSince, conn.missed = now, 0
@@ -163,7 +163,8 @@ func (c *Core) Failed(conn *Conn, f Failure, now time.Time) {
 		c.noteLoss(conn, f.Leaderless, now)
 		c.ProbeAll(now)
 	}
-	// A member that starts to answer, if not yet usefully, is about to change again.
+	// Restart the backoff if the failure is of a new kind. A member that has begun to answer, if only to say
+	// that it has no leader, is likely to recover soon.
 	if conn.failure == nil || !conn.leaderless && (f.Leaderless || f.Learner) || errors.Is(f.Cause, ErrOtherCluster) && !errors.Is(conn.failure, ErrOtherCluster) {
 		conn.failingSince = now
 	}

@@ -46,13 +46,13 @@ type Core struct {
 	best        rank // the best rank of any member, as of the last Step
 
 	calls            int       // how many calls have begun, in all
-	wanted           time.Time // when a call last began, or found no member
+	wanted           time.Time // when a call last began, or last failed to find a member
 	probeAllAt       time.Time // when ProbeAll was last called; earlier probes are out of date
 	behindSeen       time.Time // when a member last showed too low a revision
 	avoidLeaderUntil time.Time // until then, the leader is not preferred; see avoidLeaderFor
-	stepped          time.Time // the last Step
-	awake            time.Time // since when this process has run without a pause
-	logs             []Log     // for the next Plan
+	stepped          time.Time // the time of the last Step
+	awake            time.Time // when this process started, or last resumed after a pause
+	logs             []Log     // the lines that the next Plan will carry
 }
 
 // Plan is what one Step decided.

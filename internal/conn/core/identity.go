@@ -28,13 +28,14 @@ var ErrOtherCluster = errors.New("it leads to another cluster")
 
 // identity says which cluster gets the calls.
 type identity struct {
-	// chosen says that a vote has had a majority, if only for the id 0.
+	// chosen says that a vote has found a majority. The id that it chose may be 0.
 	chosen bool
 	// id is 0 while most members refuse to tell theirs, as they do before a sign-in.
 	id       uint64
-	signedIn time.Time
+	signedIn time.Time // when the last sign-in succeeded
 	voted    time.Time // when a member of id last answered
-	// former is the id that was given up for members that would not tell theirs.
+	// former is the ID of the cluster that was chosen before. While id is 0, it lets us notice later that
+	// the cluster has been replaced.
 	former uint64
 	// redirected says that the user has changed the endpoints, perhaps to those of another cluster, and
 	// no vote has had a majority since.
@@ -155,9 +156,12 @@ func (c *Core) vote(now time.Time, plan *Plan) {
 	c.identity.redirected = c.identity.redirected && (!ok || id == 0)
 }
 
-// majority returns the cluster that most voters are of. Its id is 0 if they have refused to tell.
+// majority returns the ID of the cluster that more than half of the voting members belong to. The ID is 0
+// if those members have refused to tell it. ok is false if there is no majority yet.
 func (c *Core) majority(now time.Time) (id uint64, ok bool) {
-	configured, size := 0, -1 // the largest that a cluster has told, or 0 if those that answer do not tell
+	// size is the largest cluster size that a member has told. It is 0 if the members that answer do not
+	// tell, and -1 if none answers.
+	configured, size := 0, -1
 	for _, m := range c.members {
 		if m.configured {
 			configured++
@@ -166,6 +170,8 @@ func (c *Core) majority(now time.Time) (id uint64, ok bool) {
 			size = max(size, m.clusterSize)
 		}
 	}
+	// If the cluster is large enough to include every configured endpoint, a silent endpoint is probably one
+	// of its members, and the first vote does not wait long for it.
 	vouched := !c.identity.chosen && (size == 0 || size >= configured)
 	// Discovered members vote only in place of configured ones that are all gone.
 	standIn := !c.identity.redirected && !slices.ContainsFunc(c.members, func(m *Member) bool { return m.configured && m.answers(now) })
@@ -199,8 +205,8 @@ func (c *Core) choose(id uint64, now time.Time, plan *Plan) {
 	}
 }
 
-// answers reports whether m, which is not a learner, answers, if only to say that it has no leader, or
-// has not yet been silent for long.
+// answers reports whether m has a vote. It has if it answers, even if only to say that it has no leader, or
+// if it has not been silent for long. A learner has none.
 func (m *Member) answers(now time.Time) bool {
 	switch main := m.main(); {
 	case main.learner, main.failure != nil && !main.leaderless:

@@ -16,9 +16,10 @@ const minWriteSlack = 20 * time.Millisecond
 
 // leaderDoubt is the state of that doubt.
 type leaderDoubt struct {
-	count int // how often it has begun; a member is confirmed while its own count is the same
-	// lostAt is when there was last evidence against the leader, and not only silence. The answer to
-	// an earlier request shows nothing, since it may have been on its way by then.
+	count int // how often doubt has begun; a member is writable while its confirmed field equals this
+	// lostAt is when there was last real evidence against the leader, such as a broken connection. The
+	// answer to a request that was sent before then proves nothing, since it may already have been on its
+	// way.
 	lostAt time.Time
 }
 
@@ -33,7 +34,8 @@ func (c *Core) noteLoss(conn *Conn, leaderless bool, now time.Time) {
 	}
 }
 
-// Confirm takes note that m has answered a request which takes a leader, and which left at sent.
+// Confirm records that m has answered a request which needs a leader, and which left at sent. m may then be
+// sent writes again.
 func (c *Core) Confirm(m *Member, sent time.Time) {
 	if !sent.Before(c.leaderDoubt.lostAt) {
 		m.confirmed = c.leaderDoubt.count

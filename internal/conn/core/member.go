@@ -8,10 +8,11 @@ import (
 )
 
 const (
-	// unhealthyAfter only decides what is reported. No call is moved by the clock.
+	// unhealthyAfter is how long a probe may go unanswered before the member is reported as unhealthy. That
+	// affects only logs, metrics and Status. No call is moved because of it.
 	unhealthyAfter = 2 * time.Second
-	// redialAfter is how long Main may prove nothing before a Spare is dialled
-	// beside it, and how long after that the next one is.
+	// redialAfter is how long a Main connection may go without passing a probe before a Spare is dialled
+	// beside it. It is also the time between two such dials.
 	redialAfter = 5 * time.Second
 	// spareLasts is how long a Spare is kept, which bounds the number that are open at once.
 	spareLasts = 4 * redialAfter
@@ -19,7 +20,7 @@ const (
 	warnEvery = 5 * time.Second
 	// resolveEvery is how often the name of a member that is set aside is looked up again.
 	resolveEvery = 2 * time.Second
-	// closeIdleAfter applies to all connections but Main.
+	// closeIdleAfter is how long a connection other than Main stays open without calls.
 	closeIdleAfter = 5 * time.Minute
 )
 
@@ -50,13 +51,13 @@ type Member struct {
 	clusterSize   int
 	strayDials    int // Main connections in a row that led to another cluster
 
-	confirmed int // see leaderDoubt
+	confirmed int // the value of leaderDoubt.count when the member last showed that it has a leader
 	refusal   refusal
 
 	rank               rank   // as of the last Step
-	problem            string // likewise; empty if it is healthy
+	problem            string // why it was not healthy at the last Step; empty if it was
 	aside              bool   // it has been set aside for that problem
-	reported           bool   // the log has a warning of that
+	reported           bool   // a warning about that problem has been logged
 	warned             time.Time
 	redialed, resolved time.Time
 }

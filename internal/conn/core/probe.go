@@ -7,14 +7,16 @@ import "time"
 // file asks for a probe only where its answer could change a decision.
 
 const (
-	// busyProbeInterval is for a connection whose result calls may be waiting for.
+	// busyProbeInterval is the time between probes when calls may be waiting for the result.
 	busyProbeInterval = 200 * time.Millisecond
-	// A member that is avoided, while others serve, gets one probe for this many calls.
+	// While other members serve the calls, a member that is being avoided gets one probe for this many
+	// calls.
 	callsPerProbe = 10
-	// slowProbeInterval is for trouble that holds up no call, and for a call that blocks by design.
+	// slowProbeInterval is the time between probes of a sick member that holds up no call, and of a
+	// connection whose call blocks by design, such as a Lock.
 	slowProbeInterval = 5 * time.Second
-	// quietProbeInterval is for watches that get no progress, on an old version or behind grpc-proxy,
-	// which also hides an outage from them.
+	// quietProbeInterval is the time between probes of a connection whose watches get no progress marks.
+	// That is so on old versions and behind grpc-proxy, and only a probe can then reveal an outage.
 	quietProbeInterval = 2 * time.Second
 	// After a failure, the next probe waits for a quarter of the time that the member has been failing,
 	// up to longestRedialPause. Each costs a dial and a TLS handshake, unless the member only has no
@@ -25,7 +27,7 @@ const (
 	idleProbeInterval = 40 * time.Second
 )
 
-// ProbeAll takes note of a sign that something has changed, and has every member probed.
+// ProbeAll has every member probed soon. It is called at any sign that the cluster has changed.
 func (c *Core) ProbeAll(now time.Time) { c.probeAllAt = now }
 
 // Wanted takes note that a call has found no member to go to.
@@ -63,8 +65,8 @@ func (c *Conn) backoff() time.Duration {
 	}
 }
 
-// suspicious reports whether a judgement is waiting for evidence, which probes
-// of all members then gather as fast as they may.
+// suspicious reports whether all members should be probed as often as possible. That is so while a
+// connection is overdue but not yet known to be silent, and just after an election.
 func (c *Core) suspicious(now time.Time) bool {
 	for _, m := range c.members {
 		for _, conn := range m.conns {
