@@ -10,7 +10,7 @@ linters:
       - {linters: [unused], text: (wiring|kept|running) is unused} # hidden.Of reaches these through an interface
   settings:
     errcheck:
-      exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln, (*github.com/modrev-kv/modrev/store.Store).Close]
+      exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln, (*github.com/modrev-kv/modrev/store.Store).Close, (*github.com/modrev-kv/modrev/examples/guide.DB).Close]
     revive:
       rules:
         - name: exported

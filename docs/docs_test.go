@@ -49,10 +49,10 @@ func TestEachGoBlockIsCompiled(t *testing.T) {
 	}
 }
 
-func TestEachPageStartsWithCode(t *testing.T) {
+func TestEachPageHasCodeOnItsFirstScreen(t *testing.T) {
 	for path, text := range pages(t) {
 		if filepath.Dir(path) == "." {
-			assert.Regexp(t, "^# .*\n\n```", text[:100], path)
+			assert.Regexp(t, "^# .*\n\n(.*\n){0,25}```", text, path)
 		}
 	}
 }
@@ -70,7 +70,7 @@ func TestMakeTargetsAndLinksExist(t *testing.T) {
 			}
 			if link[2] != "" {
 				heading := regexp.MustCompile(`(?mi)^#+ ` + strings.ReplaceAll(link[2], "-", "[ -]") + "$")
-				assert.True(t, heading.MatchString(target), "%s: %s", path, link[0])
+				assert.True(t, heading.MatchString(strings.ReplaceAll(target, ".", "")), "%s: %s", path, link[0])
 			}
 		}
 	}

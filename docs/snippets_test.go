@@ -136,16 +136,14 @@ var _ = func(ctx context.Context, s *store.Store, value []byte) error {
 	return err
 }
 
-var _ = func(ctx context.Context, s *store.Store, hostname string) error {
+var _ = func(ctx context.Context, s *store.Store, id string) error {
 	session, err := s.NewSession(ctx, 15*time.Second)
 	if err != nil {
 		return err
 	}
 	defer func() { _ = session.Close(ctx) }() // deletes its keys, also if ctx has ended
 
-	// A key that this process left before a restart may still be there, on its old lease.
-	register := func(*mvccpb.KeyValue) (*store.Edit, error) { return &store.Edit{LeaseID: session.ID()}, nil }
-	if _, err := s.Update(ctx, "/nodes/"+hostname, register, store.UpdateOptions{}); err != nil {
+	if _, err := s.OptimisticPut(ctx, "/uploads/"+id, nil, 0, store.PutOptions{LeaseID: session.ID()}); err != nil {
 		return err
 	}
 	<-session.Context().Done() // context.Cause says why it ended
@@ -292,4 +290,85 @@ var _ = func(ctx context.Context, m *mirror.Mirror, pods *resource.Collection[Po
 	outdated, err := snapshot.ByIndex("image", "web:1")
 	_ = outdated
 	return err
+}
+
+var _ = func(ctx context.Context, s *store.Store, hostname, address string) error {
+	registration, err := s.Register(ctx, "/services/web/"+hostname, []byte(address), 15*time.Second)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = registration.Close(ctx) }() // removes the key, even if ctx has ended
+	return nil
+}
+
+var _ = func(ctx context.Context, s *store.Store, value []byte) error {
+	namespaceExists := txn.Guard{Key: "/namespaces/shop", ModRevision: txn.AnyRevision}
+	_, err := s.OptimisticPut(ctx, "/pods/shop/web", value, 0, store.PutOptions{Guards: []txn.Guard{namespaceExists}})
+	if errors.Is(err, store.ErrGuardFailed) {
+		log.Println("the namespace is gone, so the pod was not created")
+	}
+	return err
+}
+
+var _ = func(ctx context.Context, s *store.Store, job *mvccpb.KeyValue) error {
+	result, err := s.Commit(ctx, txn.Request{Writes: []txn.Write{
+		{Key: "/queued/a", Delete: true, ExpectedRevision: job.ModRevision},
+		{Key: "/running/a", Value: job.Value}, // with ExpectedRevision 0, it must not exist yet
+	}})
+	_ = result
+	return err
+}
+
+var _ = func(ctx context.Context, s *store.Store) error {
+	_, err := s.Update(ctx, "/log", func(current *mvccpb.KeyValue) (*store.Edit, error) {
+		return &store.Edit{Value: append(current.GetValue(), "one more line\n"...)}, nil
+	}, store.UpdateOptions{})
+	return err
+}
+
+var _ = func(ctx context.Context, s *store.Store) error {
+	response, err := s.DeletePrefix(ctx, "/pods/shop/", store.DeletePrefixOptions{})
+	_ = response
+	return err
+}
+
+var _ = func(ctx context.Context, cfg clientv3.Config) error {
+	s, err := store.Open(ctx, cfg, store.WithReceipts("/modrev/receipts/"))
+	return errors.Join(err, s.Close())
+}
+
+var _ = func(ctx context.Context, client *clientv3.Client) {
+	_, err := client.Put(store.MarkUnknownOutcomes(ctx), "/pods/web", "v2")
+	if errors.Is(err, store.ErrOutcomeUnknown) {
+		log.Println("the Put may have been applied:", err)
+	} else if err != nil {
+		log.Println("the Put was not applied:", err)
+	}
+}
+
+var _ = func(s *store.Store) error {
+	pods, err := resource.New(s, resource.Config[Pod]{
+		Root: "/registry", Resource: "pods",
+		Admit: func(_, next *resource.Object[Pod]) error {
+			if next != nil && next.Value.Image == "" {
+				return errors.New("a pod needs an image")
+			}
+			return nil
+		},
+	})
+	_ = pods
+	return err
+}
+
+var _ = func(ctx context.Context, view *mirror.View[Pod]) error {
+	large := func(p resource.Object[Pod]) bool { return p.Value.Replicas > 10 }
+	for changes, err := range view.Watch(ctx, mirror.WatchOptions[Pod]{Filter: large}) {
+		if err != nil {
+			return err
+		}
+		for _, event := range changes.Events {
+			fmt.Println(event.Type, event.Object.Name)
+		}
+	}
+	return nil
 }

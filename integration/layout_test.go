@@ -23,7 +23,7 @@ func goList(t *testing.T, args ...string) string {
 func TestImportsGoDownTheTableOfTheArchitecture(t *testing.T) {
 	page, err := os.ReadFile("../docs/architecture.md")
 	require.NoError(t, err)
-	table, _, _ := strings.Cut(string(page), "\n## ")
+	table, _, _ := strings.Cut(string(page), "\n## Words")
 	rowOf := map[string]int{}
 	for row, line := range strings.Split(table, "\n| ")[1:] {
 		cell, _, _ := strings.Cut(line, " | ")
