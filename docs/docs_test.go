@@ -70,7 +70,7 @@ func TestMakeTargetsAndLinksExist(t *testing.T) {
 			}
 			if link[2] != "" {
 				heading := regexp.MustCompile(`(?mi)^#+ ` + strings.ReplaceAll(link[2], "-", "[ -]") + "$")
-				assert.True(t, heading.MatchString(strings.ReplaceAll(target, ".", "")), "%s: %s", path, link[0])
+				assert.True(t, heading.MatchString(strings.NewReplacer(".", "", "'", "").Replace(target)), "%s: %s", path, link[0])
 			}
 		}
 	}

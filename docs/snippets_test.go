@@ -61,7 +61,7 @@ var _ = func(ctx context.Context, s *store.Store, value []byte, revision int64) 
 	put, err := s.OptimisticPut(ctx, "/pods/web", value, revision, store.PutOptions{GetOnFailure: true})
 	switch {
 	case errors.Is(err, store.ErrOutcomeUnknown):
-		log.Println("it may have been applied, so read the key before you decide:", err)
+		log.Println("it may have been applied, or may still be:", err)
 	case err != nil:
 		log.Println("it was not applied, and never will be:", err)
 	case put.Succeeded:
@@ -97,8 +97,8 @@ var _ = func(ctx context.Context, cfg clientv3.Config) error {
 var _ = func(ctx context.Context, s *store.Store, request txn.Request) error {
 	result, err := s.Commit(ctx, request)
 	switch {
-	case errors.Is(err, store.ErrOutcomeUnknown): // first, for it can accompany any other error
-		return fmt.Errorf("read the keys to learn what happened: %w", err)
+	case errors.Is(err, store.ErrOutcomeUnknown): // test for this first
+		return fmt.Errorf("the writes may have been applied, or may still be: %w", err)
 	case err != nil:
 		return fmt.Errorf("nothing was written: %w", err)
 	case !result.Succeeded:
@@ -174,8 +174,8 @@ var _ = func(ctx context.Context, tlsConfig *tls.Config, provider metric.MeterPr
 
 var _ = func(ctx context.Context, cfg clientv3.Config) error {
 	s, err := store.Open(ctx, cfg, store.WithLogin(func(context.Context) (store.Login, error) {
-		token, err := os.ReadFile("/run/secrets/etcd-token") // read again whenever etcd refuses the last one
-		return store.Login{Token: strings.TrimSpace(string(token))}, err
+		password, err := os.ReadFile("/run/secrets/etcd-password")
+		return store.Login{Username: "app", Password: strings.TrimSpace(string(password))}, err
 	}))
 	return errors.Join(err, s.Close())
 }
@@ -371,4 +371,10 @@ var _ = func(ctx context.Context, view *mirror.View[Pod]) error {
 		}
 	}
 	return nil
+}
+
+var _ = func(ctx context.Context, s *store.Store) error {
+	count, err := s.Count(ctx, "/pods/", store.CountOptions{}) // count is an int64
+	_ = count
+	return err
 }

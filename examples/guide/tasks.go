@@ -2,6 +2,7 @@
 package tasks
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -105,10 +106,10 @@ func (db *DB) CountAttempt(ctx context.Context, name string) error {
 func (db *DB) CreateOnce(ctx context.Context, task Task) error {
 	task.UID = rand.Text()
 	put, err := db.store.OptimisticPut(ctx, prefix+task.Name, encode(task), 0, store.PutOptions{GetOnFailure: true})
-	if unknown := err; errors.Is(unknown, store.ErrOutcomeUnknown) {
+	if errors.Is(err, store.ErrOutcomeUnknown) {
 		put, err = db.store.OptimisticPut(ctx, prefix+task.Name, encode(task), 0, store.PutOptions{GetOnFailure: true})
 		if err != nil {
-			return errors.Join(unknown, err) // the first attempt may still have been applied
+			return errors.Join(store.ErrOutcomeUnknown, err) // the first attempt may still have been applied
 		}
 	}
 	if err != nil || put.Succeeded {
@@ -119,6 +120,28 @@ func (db *DB) CreateOnce(ctx context.Context, task Task) error {
 	if err == nil && existing.UID != task.UID {
 		return ErrExists
 	}
+	return err
+}
+
+// Rename moves a task to a new name, which must be free.
+func (db *DB) Rename(ctx context.Context, from, to string) error {
+	_, err := db.store.Transact(ctx, func(tx *store.Tx) error {
+		if taken, err := tx.Get(prefix + to); err != nil || taken != nil {
+			return cmp.Or(err, ErrExists)
+		}
+		kv, err := tx.Get(prefix + from)
+		if err != nil {
+			return err
+		}
+		task, err := decode(kv)
+		if err != nil {
+			return err
+		}
+		task.Name = to
+		return errors.Join(
+			tx.Write(prefix+from, store.Edit{Delete: true}),
+			tx.Write(prefix+to, store.Edit{Value: encode(task)}))
+	}, store.TransactOptions{})
 	return err
 }
 

@@ -69,6 +69,17 @@ func TestCreateAndUpdate(t *testing.T) {
 	assert.Equal(t, Task{Name: "a", Owner: "me", Attempts: 10, Revision: task.Revision}, task)
 }
 
+func TestRename(t *testing.T) {
+	db, ctx := open(t), t.Context()
+	require.NoError(t, errors.Join(db.Create(ctx, Task{Name: "a"}), db.Create(ctx, Task{Name: "b"})))
+	require.ErrorIs(t, db.Rename(ctx, "a", "b"), ErrExists)
+	require.NoError(t, db.Rename(ctx, "a", "c"))
+	require.ErrorIs(t, db.Rename(ctx, "a", "d"), ErrNotFound)
+	task, err := db.Get(ctx, "c")
+	require.NoError(t, err)
+	assert.Equal(t, "c", task.Name)
+}
+
 func TestPage(t *testing.T) {
 	db := open(t)
 	for i := range 3 {
