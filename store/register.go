@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/modrev-kv/modrev/internal/conn"
 	"github.com/modrev-kv/modrev/internal/fault"
@@ -32,8 +33,9 @@ const (
 )
 
 var (
-	errKeyAbsent = fmt.Errorf("%w: the key is absent", lease.ErrLost)
-	errKeyTaken  = fmt.Errorf("%w: someone else has written the key", lease.ErrHeld)
+	errKeyAbsent   = fmt.Errorf("%w: the key is absent", lease.ErrLost)
+	errInterrupted = fmt.Errorf("%w: the watch of the key was interrupted", ErrUnavailable)
+	errKeyTaken    = fmt.Errorf("%w: someone else has written the key", lease.ErrHeld)
 )
 
 // Registration keeps a key in etcd for as long as its process lives. It comes from
@@ -47,6 +49,12 @@ type Registration struct {
 	ctx     context.Context // ends when the Registration or the Store is closed
 	stop    context.CancelCauseFunc
 	stopped chan struct{} // closed once keep has returned
+
+	// Only Register and then keep use these two, and Close once keep has returned.
+	seen *mvccpb.KeyValue // the key as it was last seen
+	// replaced is what Register has overwritten, or nil. A restore can bring that back, and it is then
+	// no rival's write.
+	replaced *mvccpb.KeyValue
 
 	// Only one goroutine at a time changes these, so that one reads them without the lock.
 	mu       sync.Mutex
@@ -77,7 +85,7 @@ func (s *Store) Register(ctx context.Context, key string, value []byte, ttl time
 		return unknown && errors.Is(err, ErrUnavailable) || errors.Is(err, ErrLeaseNotFound), err
 	})
 	if err != nil {
-		go func() { _ = r.revoke(ctx) }() // ctx may have ended, and the caller must not wait for this
+		go func() { _ = r.revoke(context.WithoutCancel(ctx)) }() // the caller must not wait for this
 		if maybeApplied {
 			err = fault.Unknown(err)
 		}
@@ -109,14 +117,26 @@ func (r *Registration) Err() error {
 func (r *Registration) Close(ctx context.Context) error {
 	r.stop(lease.ErrReleased)
 	<-r.stopped
-	look, cancel := context.WithTimeout(context.WithoutCancel(ctx), lastLookTimeout)
-	defer cancel()
 	// Someone else's edit may have left the key on our lease, and revoking that would delete it.
-	if got, _ := r.store.Get(look, r.key, GetOptions{}); r.isOnOurLease(got.KV) && errors.Is(r.judge(got.KV), errKeyTaken) {
+	if kv := r.lastLook(ctx); r.isOnOurLease(kv) && errors.Is(r.judge(kv), errKeyTaken) {
 		(*hidden.Of(r.session())).Stop()
 		return nil
 	}
 	return annotate("unregister", r.key, r.revoke(ctx))
+}
+
+// lastLook reads the key if that is quick, and otherwise returns it as it was last seen.
+func (r *Registration) lastLook(ctx context.Context) *mvccpb.KeyValue {
+	timeout := lastLookTimeout
+	if deadline, ok := ctx.Deadline(); ok && ctx.Err() == nil {
+		timeout = min(timeout, time.Until(deadline)/2)
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), timeout)
+	defer cancel()
+	if got, err := r.store.Get(ctx, r.key, GetOptions{}); err == nil {
+		return got.KV
+	}
+	return r.seen
 }
 
 // revoke closes each session, which deletes the key if it is on that session's lease.
@@ -156,16 +176,18 @@ func (r *Registration) watch(revision int64) {
 	ctx, cancel := context.WithCancel(r.ctx)
 	defer cancel()
 	defer context.AfterFunc(r.session().Context(), cancel)()
-	w := watch.Watch{Range: watch.Range{Key: r.key}, After: revision, BeforeResuming: func() error { return ErrUnavailable }}
-	_ = r.store.watches.Run(ctx, w, func(_ int64, events []*mvccpb.Event) (more bool) { // the next read says what is wrong
-		event := events[len(events)-1]
-		if event.Type == mvccpb.Event_DELETE {
-			r.report(errKeyAbsent)
-			return false
+	w := watch.Watch{Range: watch.Range{Key: r.key}, After: revision, BeforeResuming: func() error { return errInterrupted }}
+	err := r.store.watches.Run(ctx, w, func(_ int64, events []*mvccpb.Event) (more bool) {
+		if event := events[len(events)-1]; event.Type == mvccpb.Event_DELETE {
+			r.see(nil)
+		} else {
+			r.see(event.Kv)
 		}
-		r.report(r.judge(event.Kv))
-		return true
+		return r.seen != nil
 	})
+	if err != nil && ctx.Err() == nil {
+		r.report(err)
+	}
 }
 
 // write reads the key, and puts it on a live session's lease unless it is there already. Without
@@ -185,7 +207,12 @@ func (r *Registration) write(ctx context.Context, overwrite bool) (revision int6
 	}
 	id := r.session().ID()
 	response, err := r.store.Update(ctx, r.key, func(kv *mvccpb.KeyValue) (*Edit, error) {
-		if problem := r.judge(kv); problem == nil && kv.Lease == int64(id) || errors.Is(problem, errKeyTaken) && !overwrite {
+		switch problem := r.judge(kv); {
+		case problem == nil && kv.Lease == int64(id):
+			return nil, nil
+		case errors.Is(problem, errKeyTaken) && overwrite:
+			r.replaced = kv
+		case errors.Is(problem, errKeyTaken) && !proto.Equal(kv, r.replaced):
 			return nil, nil
 		}
 		return &Edit{Value: r.value, LeaseID: id}, nil
@@ -194,7 +221,7 @@ func (r *Registration) write(ctx context.Context, overwrite bool) (revision int6
 		(*hidden.Of(r.session())).EndIfFinal(leasing.Lost(err)) // its next renewal may be a long way off
 		return 0, err
 	}
-	r.report(r.judge(response.KV))
+	r.see(response.KV)
 	return response.Revision, nil
 }
 
@@ -214,6 +241,12 @@ func (r *Registration) judge(kv *mvccpb.KeyValue) error {
 
 func (r *Registration) isOnOurLease(kv *mvccpb.KeyValue) bool {
 	return slices.ContainsFunc(r.sessions, func(s *lease.Session) bool { return int64(s.ID()) == kv.GetLease() })
+}
+
+// see records the state of the key.
+func (r *Registration) see(kv *mvccpb.KeyValue) {
+	r.seen = kv
+	r.report(r.judge(kv))
 }
 
 func (r *Registration) report(problem error) {

@@ -78,9 +78,14 @@ func TestRegisterRefusesBadInput(t *testing.T) {
 	for _, ttl := range []time.Duration{-time.Second, 0, 30} {
 		require.ErrorIs(t, rig.Second(s.Register(t.Context(), instance, nil, ttl)), store.ErrInvalid)
 	}
-	require.ErrorIs(t, rig.Second(s.Register(t.Context(), instance, make([]byte, 3<<20), longTTL)), store.ErrTooLarge)
+	for range 5 {
+		ctx, cancel := context.WithCancel(t.Context())
+		_, err := s.Register(ctx, instance, make([]byte, 3<<20), longTTL)
+		cancel()
+		require.ErrorIs(t, err, store.ErrTooLarge)
+	}
 	client := rig.EtcdClient(t, c.Config())
-	rig.Eventually(t, "its lease is revoked", func() bool { return len(rig.Must(client.Leases(t.Context())).Leases) == 0 })
+	rig.Eventually(t, "their leases are revoked", func() bool { return len(rig.Must(client.Leases(t.Context())).Leases) == 0 })
 
 	r := register(t, s, "v", longTTL)
 	require.NoError(t, s.Close())
@@ -133,6 +138,7 @@ func TestRegistrationOutlivesAnOutageLongerThanItsTTL(t *testing.T) {
 		first := rig.Get(t, s, instance)
 		c.Members()[0].Stop()
 		awaitErr(t, r, store.ErrUnavailable)
+		rig.Lasting(t.Context(), 8*time.Second)
 		require.NoError(t, c.Members()[0].Restart())
 		assert.Equal(t, first.CreateRevision, awaitRegistered(t, s, r, "v", first.Lease).CreateRevision, "it was never absent")
 	})
@@ -160,6 +166,7 @@ func TestRegistrationOutlivesARestore(t *testing.T) {
 			link, cfg := rig.OwnLink(t, c)
 			r := register(t, rig.Open(t, cfg), "v", longTTL)
 			link.Cut()
+			awaitErr(t, r, store.ErrUnavailable)
 			restore()
 			other := rig.Open(t, c.Config())
 			for range later {
@@ -169,6 +176,15 @@ func TestRegistrationOutlivesARestore(t *testing.T) {
 			awaitRegistered(t, other, r, "v")
 		})
 	}
+}
+
+func TestRegistrationReplacesAnEarlierRunThatARestoreBringsBack(t *testing.T) {
+	c, s := rig.Start(t)
+	rig.Set(t, s, instance, "an earlier run")
+	restore := rig.BackUp(t, c.Members()[0])
+	r := register(t, s, "v", longTTL)
+	restore()
+	awaitRegistered(t, s, r, "v")
 }
 
 func TestRegistrationBacksOffWhileTheDatabaseIsFull(t *testing.T) {
@@ -208,10 +224,13 @@ func TestRegistrationsOfOneKeyDoNotFight(t *testing.T) {
 }
 
 func TestRegistrationLeavesAnEditThatKeptItsLease(t *testing.T) {
-	_, s := rig.Start(t)
+	c, s := rig.Start(t)
 	r := register(t, s, "v", longTTL)
 	require.NoError(t, rig.Second(s.Update(t.Context(), instance, rig.Always(&store.Edit{Value: []byte("draining")}), store.UpdateOptions{})))
 	awaitErr(t, r, lease.ErrHeld)
+	c.Members()[0].Link().Freeze() // so that Close cannot look again
+	require.NoError(t, r.Close(rig.Within(t, 5*time.Second)))
+	c.Members()[0].Link().Heal()
 	require.NoError(t, r.Close(t.Context()))
 	assert.Equal(t, "draining", string(rig.Get(t, s, instance).GetValue()))
 }

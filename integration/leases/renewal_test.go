@@ -192,3 +192,28 @@ func TestSessionIsValidUntilItEnds(t *testing.T) {
 	require.NoError(t, session.Close(context.Background()))
 	assert.False(t, session.Valid())
 }
+
+// etcd ends a keep-alive stream at each renewal that it refuses.
+func TestRefusedRenewalsCostOtherSessionsNothing(t *testing.T) {
+	rig.Slow(t)
+	c, root := rig.Start(t, etcdtest.WithAuth())
+	if rig.OlderThan(t, c, 5, 33) {
+		t.Skip("this version does not check who renews a lease")
+	}
+	s := rig.Open(t, rig.AddUser(t, c, "/app/"))
+	sessions := make([]*lease.Session, 150)
+	refused, healthy := sessions[:130], sessions[130:]
+	rig.Concurrently(len(sessions), func(i int) {
+		sessions[i] = rig.Must(s.NewSession(t.Context(), 10*time.Second))
+		if i < len(refused) { // a user may not renew a lease that has a key which it may not write
+			rig.Must(root.OptimisticPut(t.Context(), fmt.Sprint("/secret/", i), nil, 0, store.PutOptions{LeaseID: sessions[i].ID()}))
+		}
+	})
+	c.Members()[0].Link().SetLatency(100 * time.Millisecond)
+	for _, session := range refused {
+		rig.Receive(t, session.Context().Done())
+	}
+	for _, session := range healthy {
+		assert.True(t, session.Valid(), context.Cause(session.Context()))
+	}
+}

@@ -70,7 +70,8 @@ type Keeper struct {
 	cancel   context.CancelCauseFunc
 	// refused says that etcd has denied a renewal of this lease. Each denial ends its stream, so from
 	// then on the Keeper stays off the shared one.
-	refused atomic.Bool
+	refused  atomic.Bool
+	renewing atomic.Int32 // the renewals in progress
 
 	mu      sync.Mutex
 	sent    time.Time // of the newest renewal that etcd has acknowledged
@@ -145,12 +146,16 @@ func (k *Keeper) run(r *renewer) {
 	}
 }
 
+// renew keeps trying to renew the lease once. It uses the shared stream of r, unless that may be what
+// stands in the way: an earlier renewal is still waiting on it, or a refusal has ended it.
 func (k *Keeper) renew(r *renewer) {
+	ownStream := k.renewing.Add(1) > 1
+	defer k.renewing.Add(-1)
 	ctx, cancel := context.WithTimeout(k.ctx, validFor(k.duration))
 	defer cancel()
 	var renewal Renewal
 	err := conn.Unbounded.Retry(ctx, func() (again bool, err error) {
-		if k.refused.Load() {
+		if ownStream || k.refused.Load() {
 			renewal, err = k.leases.Renew(conn.InScopeOf(r.scope, ctx), k.ID, k.duration)
 		} else if renewal, err = r.renew(ctx, k.ID); err == nil {
 			renewal, err = k.leases.confirm(ctx, k.ID, renewal, k.duration)
@@ -158,6 +163,7 @@ func (k *Keeper) renew(r *renewer) {
 		if err != nil && ctx.Err() == nil {
 			k.noteFailure(err)
 		}
+		ownStream = ownStream || errors.Is(err, errOtherRefused)
 		return err != nil, err
 	})
 	if err != nil {

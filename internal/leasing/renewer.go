@@ -18,6 +18,8 @@ import (
 // drainTimeout bounds the wait for a stream to end after its last request.
 const drainTimeout = time.Second
 
+var errOtherRefused = fault.Unavailable("the keep-alive stream ended when another lease was refused")
+
 // renewer sends renewals on a keep-alive stream, and opens another when that fails.
 //
 // It has no timeout of its own for a slow answer, which would fail every renewal on a slow link.
@@ -123,7 +125,7 @@ func (s *renewalStream) receive(keepAlive pb.Lease_LeaseKeepAliveClient) error {
 			return fault.Unavailable("the keep-alive stream ended")
 		} else if errors.Is(err, fault.ErrPermission) && !fault.IsTransient(err) && s.answer(clientv3.NoLease, 0, err) {
 			// etcd takes requests in order, so it has refused the oldest. The others may fare better.
-			return fault.Unavailable("the keep-alive stream ended when another lease was refused")
+			return errOtherRefused
 		} else if err != nil {
 			return err
 		}

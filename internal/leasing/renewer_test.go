@@ -130,3 +130,19 @@ func TestOnlyTheFullDurationIsARenewal(t *testing.T) {
 		})
 	}
 }
+
+func TestKeeperGetsPastAStreamThatIsStuck(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &script{answer: func(n int) (time.Duration, int64) {
+			if n == 0 {
+				return time.Hour, 4
+			}
+			return time.Millisecond, 4
+		}}
+		k := New(s, func() bool { return false }, nil).Keep(t.Context(), Grant{ID: 1, TTL: ttl, Sent: time.Now()}, func(err error) error { return err }, func(error) {})
+		time.Sleep(10 * ttl)
+		assert.NoError(t, context.Cause(k.Context()))
+		k.Stop()
+		time.Sleep(2 * time.Hour)
+	})
+}
