@@ -54,13 +54,17 @@ func (c codec) Marshal(message any) (mem.BufferSlice, error) {
 
 func (c codec) Unmarshal(data mem.BufferSlice, message any) error {
 	var b []byte
-	if c.slab {
+	switch {
+	case c.slab:
 		parts := make([][]byte, len(data))
 		for i, part := range data {
 			parts[i] = part.ReadOnlyData()
 		}
 		b = bytes.Join(parts, nil) // unlike data.Materialize, this does not zero the buffer first
-	} else {
+	case data.Len() > maxPooledBytes:
+		// Most of the work for such a message is to find memory for it, and gRPC's pool keeps large buffers.
+		return c.generated.Unmarshal(data, message)
+	default:
 		buffer := data.MaterializeToBuffer(buffers{})
 		defer buffer.Free()
 		b = buffer.ReadOnlyData()
