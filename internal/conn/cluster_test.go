@@ -56,3 +56,10 @@ func FuzzParseEndpoint(f *testing.F) {
 		require.Equal(t, e, again)
 	})
 }
+
+// gRPC reports our refusal of its redial as a failed "authentication handshake", which would send the
+// reader of a log looking for a problem with TLS or a password.
+func TestLostConnectionIsNotBlamedOnAuthentication(t *testing.T) {
+	err := status.Error(codes.Unavailable, `connection error: desc = "transport: authentication handshake failed: `+errConnectionLost.Error()+`"`)
+	assert.Equal(t, errConnectionLost, failureOf(err).Cause)
+}

@@ -26,6 +26,8 @@ const (
 	maxSettingsBytes = 1024
 )
 
+var errConnectionLost = errors.New("the connection was lost")
+
 // meter notes what happens on a connection below gRPC. See core.Activity.
 type meter struct{ received, streaming, connected, redialled atomic.Bool }
 
@@ -40,7 +42,7 @@ func (c meteredCredentials) ClientHandshake(ctx context.Context, authority strin
 	// cluster, and must not get the calls that are waiting for it.
 	if c.meter.connected.Load() {
 		c.meter.redialled.Store(true)
-		return nil, nil, errors.New("the connection was lost")
+		return nil, nil, errConnectionLost
 	}
 	// The meter goes below TLS, which passes on only whole records.
 	secured, info, err := c.TransportCredentials.ClientHandshake(ctx, authority, meteredConn{raw, c.meter})

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"strings"
 	"time"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -264,6 +265,9 @@ func failureOf(err error) core.Failure {
 		return core.Failure{}
 	}
 	text := rpctypes.ErrorDesc(err)
+	if strings.Contains(text, errConnectionLost.Error()) { // gRPC calls that a failed authentication handshake
+		return core.Failure{Cause: errConnectionLost}
+	}
 	return core.Failure{
 		Cause:      errors.New(text),
 		Leaderless: text == rpctypes.ErrNoLeader.Error(), Learner: text == rpctypes.ErrorDesc(rpctypes.ErrGRPCNotSupportedForLearner),
