@@ -121,12 +121,13 @@ func (s *renewalStream) send(keepAlive pb.Lease_LeaseKeepAliveClient, closed <-c
 func (s *renewalStream) receive(keepAlive pb.Lease_LeaseKeepAliveClient) error {
 	for {
 		reply, err := keepAlive.Recv()
-		if errors.Is(err, io.EOF) {
+		switch {
+		case errors.Is(err, io.EOF):
 			return fault.Unavailable("the keep-alive stream ended")
-		} else if errors.Is(err, fault.ErrPermission) && !fault.IsTransient(err) && s.answer(clientv3.NoLease, 0, err) {
+		case errors.Is(err, fault.ErrPermission) && !fault.IsTransient(err) && s.answer(clientv3.NoLease, 0, err):
 			// etcd takes requests in order, so it has refused the oldest. The others may fare better.
 			return errOtherRefused
-		} else if err != nil {
+		case err != nil:
 			return err
 		}
 		s.answer(clientv3.LeaseID(reply.ID), time.Duration(reply.TTL)*time.Second, nil)
