@@ -42,7 +42,7 @@ func TestProbeMayEndBeforeTheFirstReviewDoes(t *testing.T) {
 }
 
 func FuzzParseEndpoint(f *testing.F) {
-	for _, seed := range []string{" HTTPS://[::1]:2379/ ", "unix:///run/etcd.sock", "unixs:a:1", "host:1", "http://:"} {
+	for _, seed := range []string{" HTTPS://[::1]:2379/ ", "unix:///run/etcd.sock", "unixs:a:1", "unix:a /", "host:1", "http://:"} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, text string) {

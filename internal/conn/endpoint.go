@@ -6,6 +6,7 @@ import (
 	"path"
 	"strconv"
 	"strings"
+	"unicode"
 
 	"github.com/modrev-kv/modrev/internal/fault"
 )
@@ -26,7 +27,7 @@ func parseEndpoint(text string, haveTLS bool) (endpoint, error) {
 	scheme, rest, _ := strings.Cut(text, ":")
 	scheme = strings.ToLower(scheme)
 	if scheme == "unix" || scheme == "unixs" {
-		file := strings.TrimRight(strings.TrimPrefix(rest, "//"), "/")
+		file := strings.TrimRightFunc(strings.TrimPrefix(rest, "//"), func(r rune) bool { return r == '/' || unicode.IsSpace(r) })
 		if file == "" {
 			return endpoint{}, fault.Invalid("endpoint %q names no socket", text)
 		}
