@@ -194,7 +194,9 @@ func TestWithdrawnCallsTakeNoRoom(t *testing.T) {
 				cancel()
 			}
 		}
-		assert.Len(t, s.queue.byScope[""].waiting[0].calls, 6)
+		q := s.queue.lockQueue("")
+		assert.Len(t, q.waiting[0].calls, 6)
+		q.mu.Unlock()
 		patient.Wait()
 		assert.EqualValues(t, 1, s.requests.Load())
 	})
