@@ -52,7 +52,6 @@ func (r *Registry) begin(ctx context.Context, s state, holder string, d time.Dur
 	}
 	// This was a transfer, and the new holder may already be at work. So its etcd lease must not be revoked.
 	if pending.attempts.MaybeApplied() && s.tenure != nil {
-		// The new holder of a transfer may already be at work.
 		return tenure{}, pending.attempts.Qualify(err)
 	}
 	// Once the etcd lease is revoked, an attempt that is still on its way can no longer be applied.

@@ -128,8 +128,8 @@ func WithLogin(login func(context.Context) (Login, error)) Option {
 }
 
 // WithLogger reports changes of state, such as a member set aside or a lease
-// lost. Without it the Store is silent, unless it has a client from [NewClient] or
-// [Store.Kubernetes], which logs warnings where etcd's client would.
+// lost. Without it the Store is silent, unless it has a client from [NewClient],
+// [Store.Client] or [Store.Kubernetes], which logs warnings where etcd's client would.
 func WithLogger(log *slog.Logger) Option {
 	return set(func(s *settings) { s.log = cmp.Or(log, s.log) })
 }

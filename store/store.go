@@ -77,7 +77,8 @@ type wiring = hidden.Field[parts.Store]
 // cfg.Context closes the Store.
 //
 // The Store has its own retries and logging, so cfg's Logger, LogConfig,
-// MaxUnaryRetries and Backoff fields apply only to the client of Kubernetes.
+// MaxUnaryRetries and Backoff fields apply only to the clients that [Store.Client]
+// and [Store.Kubernetes] return.
 func Open(ctx context.Context, cfg clientv3.Config, opts ...Option) (*Store, error) {
 	s, err := newStore(cfg, opts)
 	if err == nil {

@@ -16,32 +16,32 @@ type Attempts struct {
 }
 
 // Add takes note of an attempt that failed.
-func (d *Attempts) Add(failure *fault.Error) {
-	if d.first == nil && !failure.NotApplied {
-		d.first = failure
+func (a *Attempts) Add(failure *fault.Error) {
+	if a.first == nil && !failure.NotApplied {
+		a.first = failure
 	}
 }
 
 // Note records the result of an attempt that was made under ctx, and returns it. err may be nil.
-func (d *Attempts) Note(ctx context.Context, err error) error {
+func (a *Attempts) Note(ctx context.Context, err error) error {
 	if err != nil {
-		d.Add(fault.Classify(ctx, err))
+		a.Add(fault.Classify(ctx, err))
 	}
 	return err
 }
 
 // MaybeApplied reports whether any of the failed attempts may have been applied.
-func (d Attempts) MaybeApplied() bool { return d.first != nil }
+func (a Attempts) MaybeApplied() bool { return a.first != nil }
 
 // Qualify returns err, which ended the call, as an unknown outcome if an attempt
 // may have been applied.
-func (d Attempts) Qualify(err error) error {
+func (a Attempts) Qualify(err error) error {
 	switch {
-	case d.first == nil:
+	case a.first == nil:
 		return err
-	case errors.Is(err, d.first):
+	case errors.Is(err, a.first):
 		return fault.Unknown(err)
 	default:
-		return fault.Unknown(fmt.Errorf("%w; then %w", d.first, err))
+		return fault.Unknown(fmt.Errorf("%w; then %w", a.first, err))
 	}
 }

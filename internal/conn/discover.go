@@ -101,7 +101,11 @@ func (c *Cluster) SetEndpoints(texts []string) {
 				continue
 			}
 			if e.host != "" && !strings.Contains(e.name, "://") {
-				e.name = map[bool]string{false: "http://", true: "https://"}[e.secure] + e.name
+				scheme := "http://"
+				if e.secure {
+					scheme = "https://"
+				}
+				e.name = scheme + e.name
 			}
 			wanted = append(wanted, e)
 		}

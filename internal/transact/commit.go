@@ -196,7 +196,7 @@ func (c *call) commitWithTTLs(ctx context.Context, tx *Tx, r request) (_ txn.Res
 	}
 }
 
-// setLease gives w a pooled lease if ttl is set, and adds it to used. It reports a doubted lease to
+// setLease gives w a pooled lease if ttl is set, and adds it to used. It reports a suspect lease to
 // the pool as gone, so that the pool replaces it.
 func (c *call) setLease(ctx context.Context, w *txn.Write, ttl time.Duration, suspect []clientv3.LeaseID, used *[]clientv3.LeaseID) error {
 	if ttl == 0 {

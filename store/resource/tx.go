@@ -97,7 +97,8 @@ func (t Tx[T]) Delete(ref Ref, opts DeleteOptions) error {
 
 // wrote returns the error of a write, and fails the transaction unless that is an answer.
 func (t Tx[T]) wrote(err error) error {
-	cause := errors.Unwrap(err)                                                                                                 // not the whole chain, where a Transformer's error could pass for an answer
+	// Only the direct cause counts. Further down the chain, a Transformer's error could pass for an answer.
+	cause := errors.Unwrap(err)
 	if _, conflict := cause.(*ConflictError[T]); err != nil && !conflict && cause != ErrNotFound && cause != ErrAlreadyExists { //nolint:errorlint // as above
 		_ = t.tx.Fail(err)
 	}
