@@ -170,12 +170,15 @@ func TestFollowerThatHasLostRevisionsIsSetAside(t *testing.T) {
 	revision := rig.Set(t, s, "/m/k", "")
 	w.Next(t)
 	sick.Store(true)
-	for range 12 {
-		list, err := s.List(t.Context(), "/m/", store.ListOptions{})
-		require.NoError(t, err)
-		require.Equal(t, revision, list.Revision)
-	}
-	rig.Eventually(t, "it is set aside", func() bool { return rig.Healthy(t, s) == 2 })
+	// Only a reply gives the member away. Lists go to the quickest members, so it may get none for a while.
+	rig.Eventually(t, "it is set aside", func() bool {
+		for range 12 {
+			list, err := s.List(t.Context(), "/m/", store.ListOptions{})
+			require.NoError(t, err)
+			require.Equal(t, revision, list.Revision)
+		}
+		return rig.Healthy(t, s) == 2
+	})
 	assert.Equal(t, rig.Set(t, s, "/m/k", ""), w.Next(t).Revision)
 	rig.Mirrored(t, m, direct, revision+1)
 	sick.Store(false)
