@@ -144,9 +144,16 @@ func TestCompactedWatchOfAnotherClientOfTheProxyDoesNoHarm(t *testing.T) {
 	for exactKey, opts := range map[bool][]clientv3.OpOption{true: {clientv3.WithRev(1)}, false: {clientv3.WithRev(1), clientv3.WithPrefix()}} {
 		w := rig.WatchInBackground(t, s, "k", store.WatchOptions{ExactKey: exactKey})
 		for range 3 {
-			for compacted := rival.Watch(t.Context(), "k", opts...); len(compacted) == 0; {
-				require.Equal(t, rig.Set(t, direct, "k", "v"), w.Next(t).Revision)
-			}
+			// The proxy can merge the rival's watch with its previous one, which etcd has ended. The rival
+			// then hears nothing, and has to watch again.
+			rig.Eventually(t, "the rival's watch is compacted", func() bool {
+				ctx := rig.Within(t, 2*time.Second)
+				compacted := rival.Watch(ctx, "k", opts...)
+				for len(compacted) == 0 && ctx.Err() == nil {
+					require.Equal(t, rig.Set(t, direct, "k", "v"), w.Next(t).Revision)
+				}
+				return (<-compacted).CompactRevision != 0
+			})
 		}
 		require.Equal(t, rig.Set(t, direct, "k", "v"), w.Next(t).Revision)
 	}
