@@ -2,10 +2,10 @@ package storage
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"path"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -27,8 +27,11 @@ type outcome struct {
 
 func jamWrites(t *testing.T, spy *rig.Spy, s *store.Store) (resume func()) {
 	t.Helper()
+	var calls atomic.Int64
 	return spy.Stall(t, func(ctx context.Context) error {
-		return rig.Second(s.OptimisticPut(ctx, "/app/jam", nil, 1, store.PutOptions{}))
+		// The writes alternate between two groups, because a long run in one group is never queued.
+		key := fmt.Sprintf("/app/%d/jam", calls.Add(1)%2)
+		return rig.Second(s.OptimisticPut(ctx, key, nil, 1, store.PutOptions{}))
 	})
 }
 
@@ -270,19 +273,28 @@ func TestWritesShareARevisionOnlyAcrossGroups(t *testing.T) {
 	client := rig.KubernetesClient(t, rig.OpenAcross(t, rig.ViaGateway(t, cfg)))
 	require.NoError(t, rig.Second(client.Put(t.Context(), "/first", "")))
 	resume := spy.Jam(t, func(i int) { _, _ = client.Put(t.Context(), fmt.Sprint("/", i, "/jam"), "") })
-	rig.Lasting(t.Context(), time.Second) // after which the Store takes etcd for stalled, and queues what follows
-	var puts [2]kubernetes.PutResponse
+	// Each pair of puts goes as two requests, until the Store takes etcd for stalled and queues them.
+	var lastPair *[2]kubernetes.PutResponse
 	var done []<-chan error
-	for i, key := range []string{"/pods/k", "/nodes/k"} {
-		done = append(done, rig.Background(func() (err error) {
-			puts[i], err = client.Kubernetes.OptimisticPut(t.Context(), key, nil, 0, kubernetes.PutOptions{})
-			return err
-		}))
-	}
-	rig.Eventually(t, "the stall is waited out", func() bool { return spy.Read(func() int { return spy.LastTxn }) == 2 })
+	rig.Eventually(t, "two puts share a request", func() bool {
+		pair, sent := new([2]kubernetes.PutResponse), spy.Count("Txn")
+		for i, group := range []string{"/pods/k", "/nodes/k"} {
+			key := fmt.Sprint(group, len(done))
+			done = append(done, rig.Background(func() (err error) {
+				pair[i], err = client.Kubernetes.OptimisticPut(t.Context(), key, nil, 0, kubernetes.PutOptions{})
+				return err
+			}))
+		}
+		shared := func() bool { return spy.Read(func() int { return spy.LastTxn }) == 2 }
+		rig.Eventually(t, "both are sent", func() bool { return shared() || spy.Count("Txn") == sent+2 })
+		lastPair = pair
+		return shared()
+	})
 	resume()
-	require.NoError(t, errors.Join(rig.Receive(t, done[0]), rig.Receive(t, done[1])))
-	assert.Equal(t, puts[0], puts[1])
+	for _, put := range done {
+		require.NoError(t, rig.Receive(t, put))
+	}
+	assert.Equal(t, lastPair[0], lastPair[1])
 
 	for _, opts := range [][]store.Option{
 		{store.WithSharedRevisionsAcross(nil)},

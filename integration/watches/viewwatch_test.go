@@ -69,12 +69,15 @@ func TestAThousandWatchersOfAViewCostOneWatchAndOneDecoding(t *testing.T) {
 	seen, cfg := rig.CountTraffic(c.Config())
 	s, codec, ctx := rig.Open(t, cfg), &countingCodec{}, rig.Within(t, rig.Patience)
 	v := rig.ViewOfPods(t, s, rig.OpenMirror(t, s, ""), codec)
-	least := rig.Set(t, writer, "/elsewhere", "")
-	if !rig.TellsProgress(t, c) { // The copy then does not hear of a write outside its prefix.
-		least = 0
+	// A new watch soon moves to a second watch in etcd, and until then both bring its events. It has moved
+	// after the first of these writes, and the second comes after any duplicate.
+	rig.Eventually(t, "etcd has made the second watch", func() bool { return seen.Count("open watches") == 2 })
+	var after int64
+	for range 2 {
+		after = rig.Must(v.Read(ctx, mirror.ReadOptions{MinRevision: rig.Set(t, writer, "/m/other", "")})).Revision
 	}
 	const watchers, changes = 1000, 40
-	after := rig.Must(v.Read(ctx, mirror.ReadOptions{MinRevision: least})).Revision
+	before := seen.Count("events")
 	var watching sync.WaitGroup
 	for i := range watchers {
 		node := fmt.Sprint(i % changes)
@@ -93,7 +96,7 @@ func TestAThousandWatchersOfAViewCostOneWatchAndOneDecoding(t *testing.T) {
 	watching.Wait()
 	t.Log(seen.Count("bytes"), "bytes from etcd")
 	assert.EqualValues(t, changes, codec.decoded.Load())
-	assert.Equal(t, changes, seen.Count("events"))
+	assert.Equal(t, changes, seen.Count("events")-before)
 }
 
 func TestStalledWatcherOfAViewDelaysNoOtherAndEndsCompacted(t *testing.T) {

@@ -141,7 +141,8 @@ func (s *Spy) Jam(t *testing.T, call func(i int)) (resume func()) {
 // calls which follow wait together in its queue.
 func (s *Spy) Stall(t *testing.T, call func(context.Context) error) (resume func()) {
 	t.Helper()
-	resume = s.Jam(t, func(int) { _ = call(t.Context()) })
+	release := s.Jam(t, func(int) { _ = call(t.Context()) })
+	var sent []<-chan error
 	Eventually(t, "a call stays in the queue", func() bool {
 		ctx, cancel := context.WithCancel(t.Context())
 		t.Cleanup(cancel) // a call that was sent stays in flight
@@ -150,6 +151,7 @@ func (s *Spy) Stall(t *testing.T, call func(context.Context) error) (resume func
 		held := s.Read(func() int { return s.held })
 		result := Background(func() error { return call(waiting{ctx, note}) })
 		if !Receive(t, queued) {
+			sent = append(sent, result)
 			Eventually(t, "that call is held too", func() bool { return s.Read(func() int { return s.held }) > held })
 			<-Within(t, 20*time.Millisecond).Done()
 			return false
@@ -157,7 +159,12 @@ func (s *Spy) Stall(t *testing.T, call func(context.Context) error) (resume func
 		cancel()
 		return errors.Is(Receive(t, result), context.Canceled)
 	})
-	return resume
+	return sync.OnceFunc(func() {
+		release()
+		for _, result := range sent { // or else the next Jam could hold one of them
+			_ = Receive(t, result)
+		}
+	})
 }
 
 // waiting is a context that tells when a call begins to wait on it.
