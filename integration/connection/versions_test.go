@@ -80,6 +80,9 @@ func TestMemberWhoseListProvesNoQuorumIsProbedWithARead(t *testing.T) {
 	s := rig.Must(store.Open(rig.Within(t, rig.Patience), cfg))
 	defer s.Close()
 	c.Members()[0].Isolate()
+	fresh := rig.Must(store.Open(t.Context(), cfg, store.WithLazyConnect()))
+	defer fresh.Close()
+	assert.False(t, rig.Must(fresh.Status(t.Context())).Members[0].Healthy, "to a Store that has yet to learn its version")
 	require.NoError(t, rig.Getting(s, "k")(rig.Within(t, 20*time.Second)))
 	assert.False(t, rig.Must(s.Status(t.Context())).Members[0].Healthy)
 }

@@ -165,10 +165,8 @@ func (p *prober) run(ctx context.Context, speaksForMember bool) core.Probe {
 			result.Latency = time.Since(began) // the first call's time included the dial
 		}
 	}
-	// Status has only now told us the version, and on this version MemberList was not proof enough.
-	if first && result.Cause == nil && !p.peer.Proxy && p.needsRead() {
-		_, err := p.read(ctx)
-		result.Failure = failureOf(p.forgive(err))
+	if first && result.Cause == nil {
+		result.Failure = failureOf(p.completeProof(ctx))
 	}
 	p.peer.memberID = header.GetMemberId()
 	result.ClusterID, result.MemberID, result.Term, result.Members = header.GetClusterId(), header.GetMemberId(), header.GetRaftTerm(), p.members
@@ -195,6 +193,16 @@ func (p *prober) askStatus(ctx context.Context, proof *pb.ResponseHeader) *pb.St
 // does not check the auth token.
 func (p *prober) needsRead() bool {
 	return p.peer.Version != "" && (!p.peer.Version.has(linearizableList) || p.hasToken() && !p.peer.Version.has(listChecksToken))
+}
+
+// completeProof follows a proveQuorum that passed before the member had told its version. If MemberList
+// is not proof enough on that version, it makes the read that proveQuorum has left out.
+func (p *prober) completeProof(ctx context.Context) error {
+	if p.peer.Proxy || !p.needsRead() {
+		return nil
+	}
+	_, err := p.read(ctx)
+	return p.forgive(err)
 }
 
 // proveQuorum makes a linearizable read. Pings, the health service and Status

@@ -60,10 +60,9 @@ func (c *Cluster) report(ctx context.Context, m *member) Report {
 	r, main := m.newReport(), m.mainConn()
 	// The core's last word on the member may be old, so it has to prove its quorum now.
 	var proof error
-	proved := make(chan struct{})
+	p, proved := c.newProber(main), make(chan struct{})
 	go func() {
 		defer close(proved)
-		p := c.newProber(main)
 		_, proof = p.proveQuorum(withToken(ctx, p.token, false))
 	}()
 	err := c.Direct(ctx, func(ctx context.Context) (err error) {
@@ -82,6 +81,10 @@ func (c *Cluster) report(ctx context.Context, m *member) Report {
 		return err
 	})
 	<-proved
+	if proof == nil && p.peer.Version == "" {
+		p.peer.Version = Version(r.Status.GetVersion())
+		proof = p.completeProof(withToken(ctx, p.token, false))
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	m.version = cmp.Or(Version(r.Status.GetVersion()), m.version)
