@@ -64,6 +64,33 @@ func TestDirectCallRenewsTheToken(t *testing.T) {
 	require.NoError(t, rig.Second(client.Status(t.Context(), client.Endpoints()[0])))
 }
 
+func TestCallIsNotRefusedForALoginThatWasReplacedBeforeItBegan(t *testing.T) {
+	c, _ := rig.Start(t, etcdtest.WithAuth())
+	root, cfg := rig.EtcdClient(t, c.Config()), rig.AddUser(t, c, "/app/")
+	old, calls := store.Login{Username: cfg.Username, Password: cfg.Password}, 0
+	asked, answer := make(chan struct{}), make(chan struct{})
+	cfg.Username, cfg.Password = "", ""
+	s := rig.Open(t, cfg, store.WithLogin(func(context.Context) (store.Login, error) {
+		switch calls++; calls {
+		case 1:
+			return old, nil
+		case 2:
+			close(asked)
+			<-answer
+			return old, nil
+		default:
+			return store.Login{Username: "app", Password: "new"}, nil
+		}
+	}))
+	require.NoError(t, rig.Second(root.UserChangePassword(t.Context(), "app", "new")))
+	early := rig.Background(func() error { return rig.Getting(s, "/app/k")(t.Context()) })
+	rig.Receive(t, asked)
+	late := rig.Queue(t.Context(), t, rig.Getting(s, "/app/k"))
+	close(answer)
+	require.NoError(t, rig.Receive(t, late))
+	_ = rig.Receive(t, early) // it began before the change, so either result is right
+}
+
 func TestLoginChangesWithoutReopening(t *testing.T) {
 	c, _ := rig.Start(t, etcdtest.WithAuth())
 	root, cfg := rig.EtcdClient(t, c.Config()), rig.AddUser(t, c, "/app/")

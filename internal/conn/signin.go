@@ -1,6 +1,7 @@
 package conn
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,6 +33,7 @@ type signIn struct {
 // that needed the token was not sent.
 func (c *Cluster) signIn(ctx context.Context) (*string, error) {
 	s := &c.session
+	var refusal error // of a sign-in that had begun before this call
 	for {
 		token := s.token.Load()
 		// Without a leader nobody can sign in. A caller who asked to be told so hears it from etcd,
@@ -39,7 +41,7 @@ func (c *Cluster) signIn(ctx context.Context) (*string, error) {
 		if token != nil || c.route.Load().failure != nil && RequiresLeader(ctx) {
 			return token, nil
 		}
-		attempt := c.joinSignIn()
+		attempt, isNew := c.joinSignIn()
 		if attempt == nil {
 			continue
 		}
@@ -47,9 +49,13 @@ func (c *Cluster) signIn(ctx context.Context) (*string, error) {
 		var err error
 		select {
 		case <-attempt.done:
-			err = attempt.err
+			// The program may have replaced the login after that sign-in read it, so the next one decides.
+			if err = attempt.err; err != nil && !fault.IsTransient(err) && !isNew && refusal == nil {
+				refusal = err
+				continue
+			}
 		case <-ctx.Done():
-			err = ctx.Err()
+			err = cmp.Or(refusal, ctx.Err())
 		case <-c.ctx.Done():
 		}
 		if c.ctx.Err() != nil {
@@ -63,12 +69,12 @@ func (c *Cluster) signIn(ctx context.Context) (*string, error) {
 
 // joinSignIn returns the sign-in that is running, and starts one if none is. It returns nil if there
 // is a token by now.
-func (c *Cluster) joinSignIn() *signIn {
+func (c *Cluster) joinSignIn() (_ *signIn, isNew bool) {
 	s := &c.session
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.readClients(); s.token.Load() != nil {
-		return nil
+		return nil, false
 	}
 	previous := &signIn{}
 	if s.last != nil {
@@ -76,7 +82,7 @@ func (c *Cluster) joinSignIn() *signIn {
 		case <-s.last.done:
 			previous = s.last
 		default:
-			return s.last
+			return s.last, false
 		}
 	}
 	attempt, login := &signIn{done: make(chan struct{})}, s.login
@@ -99,7 +105,7 @@ func (c *Cluster) joinSignIn() *signIn {
 		}
 		close(attempt.done)
 	}()
-	return attempt
+	return attempt, true
 }
 
 // fetchToken gets a login and exchanges it for a token, and records both in attempt. previous is the
