@@ -138,7 +138,13 @@ func (r *requests) txn(depth int) *pb.TxnRequest {
 			case n < 20:
 				op.Request = &pb.RequestOp_RequestPut{RequestPut: r.put()}
 			case n < 30:
-				op.Request = &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: r.remove()}
+				// etcd fails to refuse a transaction that puts a key which it also deletes through a range
+				// without an end. After a compaction at that revision, a read of the key ends the server.
+				remove := r.remove()
+				if bytes.Equal(remove.RangeEnd, []byte{0}) {
+					remove.RangeEnd = []byte{0xff}
+				}
+				op.Request = &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: remove}
 			case n < 40 && depth > 0:
 				op.Request = &pb.RequestOp_RequestTxn{RequestTxn: r.txn(depth - 1)}
 			case n < 59:
