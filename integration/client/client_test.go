@@ -6,8 +6,11 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"path"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -347,17 +350,37 @@ func TestClientsRepeatableCallsOutlastAKilledLeader(t *testing.T) {
 	})
 }
 
+// watchers returns how many watches the members say that they serve. Embedded members count those of the
+// whole process, so a test that calls it cannot be parallel.
+func watchers(t *testing.T, c *etcdtest.Cluster) (total int) {
+	t.Helper()
+	gauge := regexp.MustCompile(`(?m)^etcd_debugging_mvcc_watcher_total (\S+)$`)
+	for _, m := range c.Members() {
+		request := rig.Must(http.NewRequestWithContext(t.Context(), http.MethodGet, m.Link().Endpoint()+"/metrics", nil))
+		request.Close = true
+		reply, err := http.DefaultClient.Do(request)
+		require.NoError(t, err)
+		metrics, err := io.ReadAll(reply.Body)
+		require.NoError(t, errors.Join(err, reply.Body.Close()))
+		found := gauge.FindSubmatch(metrics)
+		require.NotNil(t, found)
+		total += rig.Must(strconv.Atoi(string(found[1])))
+	}
+	return total
+}
+
 func TestBlockedLockOutlastsAChangeOfLeader(t *testing.T) {
-	t.Parallel()
-	c, s := rig.StartThree(t)
+	c, _ := rig.StartThree(t)
 	client, ctx := rig.NewClient(t, c.Config()), rig.Within(t, rig.Patience)
 	locks := v3lockpb.NewLockClient(client.ActiveConnection())
 	lock := func() (*v3lockpb.LockResponse, error) {
 		return locks.Lock(ctx, &v3lockpb.LockRequest{Name: []byte("/lock"), Lease: int64(rig.Must(client.Grant(ctx, 600)).ID)}, grpc.WaitForReady(true))
 	}
-	held := rig.Must(lock())
+	held, before := rig.Must(lock()), watchers(t, c)
 	waiting := rig.Background(func() error { return rig.Second(lock()) })
-	rig.Eventually(t, "it waits", func() bool { return rig.Count(t, s, "/lock") == 2 })
+	// etcd writes the waiter's key, reads the holder's, and then watches it. If the leader changes during
+	// that read, etcd itself fails the call.
+	rig.Eventually(t, "etcd watches the holder's key", func() bool { return watchers(t, c) > before })
 	require.NoError(t, c.MoveLeader(ctx, c.Members()[1]))
 	require.NoError(t, rig.Second(client.Put(ctx, "k", "")))
 	rig.Lasting(ctx, time.Second) // in which a write would be taken back
