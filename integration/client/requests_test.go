@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -138,13 +139,7 @@ func (r *requests) txn(depth int) *pb.TxnRequest {
 			case n < 20:
 				op.Request = &pb.RequestOp_RequestPut{RequestPut: r.put()}
 			case n < 30:
-				// etcd fails to refuse a transaction that puts a key which it also deletes through a range
-				// without an end. After a compaction at that revision, a read of the key ends the server.
-				remove := r.remove()
-				if bytes.Equal(remove.RangeEnd, []byte{0}) {
-					remove.RangeEnd = []byte{0xff}
-				}
-				op.Request = &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: remove}
+				op.Request = &pb.RequestOp_RequestDeleteRange{RequestDeleteRange: r.remove()}
 			case n < 40 && depth > 0:
 				op.Request = &pb.RequestOp_RequestTxn{RequestTxn: r.txn(depth - 1)}
 			case n < 59:
@@ -152,6 +147,7 @@ func (r *requests) txn(depth int) *pb.TxnRequest {
 			}
 			*branch = append(*branch, op)
 		}
+		boundDeletesOfPutKeys(*branch)
 	}
 	if r.rarely() { // around the limit on operations
 		for n := 127 + r.IntN(3); len(t.Success) < n; {
@@ -159,6 +155,25 @@ func (r *requests) txn(depth int) *pb.TxnRequest {
 		}
 	}
 	return t
+}
+
+// boundDeletesOfPutKeys gives an end to each delete that has none, if the branch also puts a key in its
+// range. etcd refuses such a branch only if the range has an end. Otherwise it applies both, and after a
+// compaction at that revision, a read of the key ends the server.
+func boundDeletesOfPutKeys(branch []*pb.RequestOp) {
+	ops := slices.Clone(branch)
+	for i := 0; i < len(ops); i++ {
+		nested := ops[i].GetRequestTxn()
+		ops = slices.Concat(ops, nested.GetSuccess(), nested.GetFailure())
+	}
+	for _, op := range ops {
+		remove := op.GetRequestDeleteRange()
+		if bytes.Equal(remove.GetRangeEnd(), []byte{0}) && slices.ContainsFunc(ops, func(other *pb.RequestOp) bool {
+			return other.GetRequestPut() != nil && bytes.Compare(other.GetRequestPut().Key, remove.Key) >= 0
+		}) {
+			remove.RangeEnd = []byte{0xff}
+		}
+	}
 }
 
 // next returns a request. streamed says to send a RangeRequest as a RangeStream.
