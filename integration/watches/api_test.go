@@ -3,11 +3,14 @@ package watches
 import (
 	"context"
 	"errors"
+	"slices"
 	"testing"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 
 	"github.com/modrev-kv/modrev/integration/internal/rig"
 	"github.com/modrev-kv/modrev/store"
@@ -41,9 +44,32 @@ func connectTo(t *testing.T, name string, cfg clientv3.Config) api {
 	case "Store":
 		return storeAPI{rig.Open(t, cfg)}
 	case "NewClient":
-		return clientAPI{rig.NewClient(t, cfg)}
+		return clientAPI{rig.NewClient(t, hideCancellations(cfg))}
 	default:
-		return clientAPI{rig.EtcdClient(t, cfg)}
+		return clientAPI{rig.EtcdClient(t, hideCancellations(cfg))}
+	}
+}
+
+// hideCancellations keeps etcd's confirmations of cancelled watches from clientv3, which does not wait for
+// them. If one comes while clientv3 is still closing that watch, and the answer to a progress request
+// follows, clientv3 3.7.4 sends on a closed channel and panics. It does so on either client.
+func hideCancellations(cfg clientv3.Config) clientv3.Config {
+	cfg.DialOptions = append(slices.Clone(cfg.DialOptions), grpc.WithChainStreamInterceptor(
+		func(ctx context.Context, desc *grpc.StreamDesc, cc *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+			stream, err := open(ctx, desc, cc, method, opts...)
+			return withoutCancellations{stream}, err
+		}))
+	return cfg
+}
+
+type withoutCancellations struct{ grpc.ClientStream }
+
+func (s withoutCancellations) RecvMsg(message any) error {
+	for {
+		err := s.ClientStream.RecvMsg(message)
+		if reply, _ := message.(*pb.WatchResponse); err != nil || !reply.GetCanceled() || reply.Created || reply.CompactRevision != 0 {
+			return err
+		}
 	}
 }
 
