@@ -2,6 +2,7 @@ package connection
 
 import (
 	"context"
+	"net"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -9,10 +10,13 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
+	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/integration/internal/rig"
 	"github.com/modrev-kv/modrev/store"
 )
@@ -85,4 +89,36 @@ func TestMemberWhoseListProvesNoQuorumIsProbedWithARead(t *testing.T) {
 	assert.False(t, rig.Must(fresh.Status(t.Context())).Members[0].Healthy, "to a Store that has yet to learn its version")
 	require.NoError(t, rig.Getting(s, "k")(rig.Within(t, 20*time.Second)))
 	assert.False(t, rig.Must(s.Status(t.Context())).Members[0].Healthy)
+}
+
+func TestConnectionThatFindsALeaderBeforeTheFirstIsKeptAndLearnsTheVersion(t *testing.T) {
+	t.Parallel()
+	c := etcdtest.New(t)
+	rig.NeedsProgress(t, c)
+	meter, cfg := rig.MeterOn(c.Config(), func(m proto.Message) int {
+		if r, ok := m.(*pb.WatchRequest); ok && r.GetProgressRequest() != nil {
+			return 1
+		}
+		return 0
+	})
+	var dials atomic.Int64
+	cfg = rig.DialWith(cfg, func(ctx context.Context, address string) (net.Conn, error) {
+		dials.Add(1)
+		return rig.DialTCP(ctx, address)
+	})
+	// The first connection finds no leader and the later ones do, as at the end of an election, or behind a
+	// load balancer.
+	var first atomic.Pointer[grpc.ClientConn]
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainUnaryInterceptor(
+		func(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, next grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+			first.CompareAndSwap(nil, cc)
+			if list, ok := request.(*pb.MemberListRequest); ok && list.Linearizable && cc == first.Load() {
+				return rpctypes.ErrGRPCNoLeader
+			}
+			return next(ctx, method, request, reply, cc, opts...)
+		}))
+	s := rig.Open(t, cfg, store.WithLazyConnect())
+	require.True(t, rig.Receive(t, rig.Must(s.Client()).Watch(t.Context(), "k", clientv3.WithCreatedNotify())).Created)
+	assert.Less(t, dials.Load(), int64(10))
+	rig.Eventually(t, "the watch asks for progress, as only a known version allows", func() bool { return meter.Total.Load() > 0 })
 }

@@ -155,7 +155,8 @@ func (p *prober) run(ctx context.Context, speaksForMember bool) core.Probe {
 			result.Failure = failureOf(err)
 		}
 	case err != nil:
-	case !speaksForMember && first && header != nil && header.MemberId == main.memberID:
+	// The main connection has asked for the version only if it has passed a probe.
+	case !speaksForMember && first && header != nil && header.MemberId == main.memberID && !main.Since.IsZero():
 		p.peer.Version, p.peer.HidesVersion = main.Version, main.HidesVersion
 	case first || header == nil || speaksForMember && (result.Leader == 0 || route.comparesRevisions || p.peer.Version == "" && p.peer.HidesVersion):
 		p.conn.noteAnswer()

@@ -197,7 +197,10 @@ func (c *Core) planConns(m *Member, now time.Time, plan *Plan) {
 		return done
 	})
 	for _, conn := range m.conns[1:] {
-		broken := conn.dead || conn.failure != nil || conn.silence(now) == silent || main.failure != nil && conn.open == 0
+		// An idle connection probably shares Main's failure, unless it has passed a probe since. Closing one
+		// that has would make the stream that waits for it dial the next at once.
+		sharesFailure := main.failure != nil && conn.open == 0 && conn.provedAt.Before(main.failingSince)
+		broken := conn.dead || conn.failure != nil || conn.silence(now) == silent || sharesFailure
 		if conn.provedAt.IsZero() {
 			// One that never came up stays a while, or else each call would dial another.
 			broken = !conn.probing && now.Sub(conn.added) > redialAfter || now.Sub(conn.added) > spareLasts
