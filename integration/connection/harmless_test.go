@@ -77,6 +77,29 @@ func TestRefusedCertificateIsOfferedEverLessOften(t *testing.T) {
 	assert.LessOrEqual(t, dials.Load(), int64(25))
 }
 
+func TestConnectionThatIsClosedAsSoonAsItAnswersIsNotRedialledAtOnce(t *testing.T) {
+	t.Parallel()
+	var dials atomic.Int64
+	var last atomic.Pointer[net.Conn]
+	cfg := rig.DialWith(etcdtest.New(t).Config(), func(ctx context.Context, to string) (net.Conn, error) {
+		dials.Add(1)
+		conn, err := rig.DialTCP(ctx, to)
+		if err == nil {
+			last.Store(&conn)
+		}
+		return conn, err
+	})
+	began := time.Now()
+	rig.Open(t, rig.Intercept(cfg, func(method, _ string, call func() error) error {
+		if method == pb.Maintenance_Status_FullMethodName {
+			_ = (*last.Load()).Close() // as a gateway that allows one request would
+		}
+		return call()
+	}), store.WithLazyConnect())
+	rig.Eventually(t, "it has kept trying", func() bool { return dials.Load() > 20 })
+	assert.Greater(t, time.Since(began), 500*time.Millisecond)
+}
+
 func TestSignInOutlivesTheCallThatStartedIt(t *testing.T) {
 	t.Parallel()
 	c := etcdtest.New(t, etcdtest.WithAuth())

@@ -87,7 +87,7 @@ func (m *member) observe(now time.Time) {
 
 // renewMain replaces m's main connection if that is dead. The caller holds the Cluster's lock.
 func (m *member) renewMain(now time.Time) {
-	if !m.state.NeedsMain() {
+	if !m.state.NeedsMain(now) {
 		return
 	}
 	m.mu.Lock()

@@ -84,8 +84,12 @@ func (m *Member) Configured() bool { return m.configured }
 // Configure takes note that the user has named m.
 func (m *Member) Configure() { m.configured = true }
 
-// NeedsMain reports whether m's Main connection is dead, so that another must be added.
-func (m *Member) NeedsMain() bool { return m.main().dead }
+// NeedsMain reports whether m's Main connection is dead, so that another must be added. One that was lost
+// without a failure hands no backoff to the next, so it is replaced at most once in a Tick.
+func (m *Member) NeedsMain(now time.Time) bool {
+	main := m.main()
+	return main.dead && (main.failure != nil || now.Sub(main.added) >= Tick)
+}
 
 // Problem says why m is not healthy, as of the last Step, or is empty.
 func (m *Member) Problem() string { return m.problem }
@@ -197,9 +201,10 @@ func (c *Core) planConns(m *Member, now time.Time, plan *Plan) {
 		return done
 	})
 	for _, conn := range m.conns[1:] {
-		// An idle connection probably shares Main's failure, unless it has passed a probe since. Closing one
-		// that has would make the stream that waits for it dial the next at once.
-		sharesFailure := main.failure != nil && conn.open == 0 && conn.provedAt.Before(main.failingSince)
+		// An idle connection probably shares Main's failure. But one that has just been dialled in spite of
+		// that failure stays a while, or else the stream that waits for it would dial the next at once.
+		justDialled := !conn.added.Before(main.failingSince) && now.Sub(conn.added) <= redialAfter
+		sharesFailure := main.failure != nil && conn.open == 0 && !justDialled
 		broken := conn.dead || conn.failure != nil || conn.silence(now) == silent || sharesFailure
 		if conn.provedAt.IsZero() {
 			// One that never came up stays a while, or else each call would dial another.

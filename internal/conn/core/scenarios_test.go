@@ -330,6 +330,24 @@ func TestRedialsBackOff(t *testing.T) {
 	assert.LessOrEqual(t, w.until(time.Minute, func() bool { w.core.Wanted(w.now); return w.usable() != "" }), 2200*ms)
 }
 
+func TestIdleConnectionOutlivesTheFailureOfMainOnlyIfItIsNew(t *testing.T) {
+	w := settled(1)
+	n := w.nodes[0]
+	old := w.dial(n, Streams)
+	w.run(time.Second)
+	n.links[0].blackHoled = true
+	w.core.Failed(n.links[0].Conn, Failure{Cause: errNoLeader, Leaderless: true}, w.now)
+	old.flights = []*flight{{Call: Call{Kind: Stream}}} // so that it passes another probe
+	w.run(Tick)
+	old.flights = nil
+	fresh := w.dial(n, Streams)
+	w.run(time.Second)
+	assert.True(t, old.Retired())
+	assert.False(t, fresh.Retired(), "a stream may be about to take it")
+	w.run(redialAfter - time.Second + Tick)
+	assert.True(t, fresh.Retired())
+}
+
 func TestWritesAreHeldFromTheLossOfTheLeaderUntilAMemberHasProvedAnother(t *testing.T) {
 	w := settled(3)
 	w.nodes[2].links[0].traffic.Lost, w.nodes[2].failure = true, errRefused

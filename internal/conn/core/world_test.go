@@ -152,7 +152,7 @@ func (w *world) step() {
 				}
 			}
 		}
-		if n.NeedsMain() {
+		if n.NeedsMain(w.now) {
 			w.dial(n, Main)
 		}
 	}
