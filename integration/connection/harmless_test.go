@@ -49,6 +49,20 @@ func TestRemovedMemberIsNotAskedForItsStatus(t *testing.T) {
 	}
 }
 
+// Its answer may be that it has stopped.
+func TestMemberIsNotAskedForItsStatusWhileItsProofIsUnanswered(t *testing.T) {
+	t.Parallel()
+	s := rig.Open(t, rig.InterceptMessages(etcdtest.New(t).Config(), func(ctx context.Context, request, _ proto.Message, call func(context.Context) error) error {
+		if list, ok := request.(*pb.MemberListRequest); ok && list.Linearizable {
+			<-ctx.Done()
+		}
+		return call(ctx)
+	}), store.WithLazyConnect())
+	member := rig.Must(s.Status(t.Context())).Members[0]
+	assert.Empty(t, member.Version)
+	assert.ErrorIs(t, member.Err, store.ErrUnavailable)
+}
+
 func TestTokenFromAfterABackupIsReplaced(t *testing.T) {
 	t.Parallel()
 	c := etcdtest.New(t, etcdtest.WithAuth())

@@ -11,7 +11,6 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
-	"github.com/modrev-kv/modrev/internal/conn/core"
 	"github.com/modrev-kv/modrev/internal/fault"
 	"github.com/modrev-kv/modrev/internal/telemetry"
 )
@@ -66,16 +65,13 @@ func (c *Cluster) report(ctx context.Context, m *member) Report {
 		_, proof = p.proveQuorum(withToken(ctx, p.token, false))
 	}()
 	err := c.Direct(ctx, func(ctx context.Context) (err error) {
-		// Status panics on a member that has been removed or stopped; see probe.go.
+		// Status panics on a member that has been removed or stopped; see probe.go. Only the answer to the
+		// proof shows that it has not stopped. A member without a leader gives that answer at once.
 		if _, err := c.newProber(main).listMembers(ctx, false); errors.Is(err, errRemoved) {
 			return fault.Unavailable(err.Error())
 		}
-		select {
-		case <-proved:
-			if rpctypes.ErrorDesc(proof) == rpctypes.ErrStopped.Error() {
-				return proof
-			}
-		case <-time.After(core.Tick): // a member that has stopped says so at once, so this one has not
+		if <-proved; rpctypes.ErrorDesc(proof) == rpctypes.ErrStopped.Error() {
+			return proof
 		}
 		r.Status, err = pb.NewMaintenanceClient(main).Status(ctx, &pb.StatusRequest{})
 		return err
@@ -93,7 +89,7 @@ func (c *Cluster) report(ctx context.Context, m *member) Report {
 		r.ClusterID = cmp.Or(c.core.ClusterID(), id) // some versions tell only root their status
 	}
 	switch {
-	case err != nil:
+	case err != nil && (proof == nil || fault.ContextErr(ctx) == nil):
 		failure := fault.Classify(context.WithoutCancel(ctx), err)
 		r.Healthy, r.Err = r.Healthy && !failure.Transient, failure
 	case proof != nil:
