@@ -21,6 +21,8 @@ import (
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/integration/internal/rig"
+	"github.com/modrev-kv/modrev/internal/hidden"
+	"github.com/modrev-kv/modrev/internal/telemetry"
 	"github.com/modrev-kv/modrev/store"
 	"github.com/modrev-kv/modrev/store/mirror"
 	"github.com/modrev-kv/modrev/store/resource"
@@ -234,10 +236,11 @@ func TestFailoverCostsAMirrorNoList(t *testing.T) {
 	const keys, size = 500, 2000
 	rig.Fill(t, c, rig.Numbered("/m/", keys), size)
 	cfg, received := rig.CountBytes(c)
-	spy, cfg := rig.SpyOn(cfg)
 	s := rig.Open(t, cfg)
 	// Only a connection that is older than the copy can vouch for it.
-	rig.Eventually(t, "each member has answered its first probe", func() bool { return spy.Count("Status") >= 3 })
+	rig.Eventually(t, "each member has passed its first probe", func() bool {
+		return !slices.ContainsFunc(hidden.Of(s).Mirror.Cluster.Health(), func(m telemetry.MemberHealth) bool { return !m.Healthy })
+	})
 	c.Members()[0].Link().SetLatency(8 * time.Millisecond) // so that it leads, and does not get the watch
 	m := rig.OpenMirror(t, s, "")
 	for _, follower := range c.Members()[1:] {

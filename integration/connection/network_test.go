@@ -19,6 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc"
 
 	"github.com/modrev-kv/modrev/integration/etcdtest"
 	"github.com/modrev-kv/modrev/integration/internal/rig"
@@ -142,11 +143,21 @@ func TestSmallGetDoesNotWaitBehindLargeOnes(t *testing.T) {
 	c, _ := rig.Start(t)
 	rig.Fill(t, c, []string{"large"}, 1<<20)
 	cfg, received := rig.CountBytes(c)
+	var last atomic.Pointer[grpc.ClientConn] // of a Get
+	cfg.DialOptions = append(cfg.DialOptions, grpc.WithChainUnaryInterceptor(
+		func(ctx context.Context, method string, request, reply any, cc *grpc.ClientConn, next grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+			if strings.Contains(method, ".KV/") && !rig.IsProbe(request) {
+				last.Store(cc)
+			}
+			return next(ctx, method, request, reply, cc, opts...)
+		}))
 	s := rig.Open(t, cfg)
 	rig.Get(t, s, "small")
-	for range 10 { // it learns the size, and dials for it
+	small := last.Load()
+	rig.Eventually(t, "it has learned the size, and has a connection for it", func() bool {
 		rig.Get(t, s, "large")
-	}
+		return last.Load() != small
+	})
 	c.Members()[0].Link().SetBandwidth(megabit)
 	before := received[0].Load()
 	for range 16 {

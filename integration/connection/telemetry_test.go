@@ -77,9 +77,14 @@ func TestMetricsTellWhatHappenedAndHoldNoKey(t *testing.T) {
 	c.Members()[0].Link().DropReply()
 	require.Error(t, rig.Second(s.OptimisticPut(t.Context(), key, nil, revision, store.PutOptions{})))
 	w.Next(t)
+	rig.Fill(t, c, []string{key}, 1)
+	w.Next(t)
+	// If the watch's own connection was slow to come up, it was on the one that has lost the reply.
+	restarts := collect(t, reader)["modrev.watch.restarts{}"]
+	assert.LessOrEqual(t, restarts, int64(1))
 	c.Members()[0].Link().Cut()
 	c.Members()[0].Link().Heal()
-	rig.Eventually(t, "the watch resumes", func() bool { return collect(t, reader)["modrev.watch.restarts{}"] > 0 })
+	rig.Eventually(t, "the watch resumes", func() bool { return collect(t, reader)["modrev.watch.restarts{}"] > restarts })
 	rig.Fill(t, c, []string{key}, 1)
 	w.Next(t) // so that the Spy does not hold the read with which the watch resumes
 	rig.GetTogether(t, spy, s, []string{key, key, key})
@@ -99,7 +104,7 @@ func TestMetricsTellWhatHappenedAndHoldNoKey(t *testing.T) {
 		"modrev.batch.size{operation=get}":                                3,
 		"modrev.lease.grants{}":                                           2,
 		"modrev.lease.holds{}":                                            0,
-		"modrev.watch.restarts{}":                                         1,
+		"modrev.watch.restarts{}":                                         restarts + 1,
 	})
 	assert.Positive(t, series["modrev.write.resends{}"])
 	assert.Contains(t, series, "modrev.member.healthy{endpoint="+cfg.Endpoints[0]+"}")

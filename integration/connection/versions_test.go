@@ -53,7 +53,14 @@ func TestEverythingWorksDuringARollingUpgrade(t *testing.T) {
 				assert.NoError(t, lock.Lock(ctx))
 				events := client.Watch(ctx, "/m/k")
 				written := rig.Set(t, writer, "/m/k", "")
-				assert.Equal(t, written, rig.Receive(t, events).Events[0].Kv.ModRevision)
+				// On a member that lags, the watch begins with the writes of those who held the lock before.
+				var seen int64
+				for seen < written {
+					for _, event := range rig.Receive(t, events).Events {
+						seen = event.Kv.ModRevision
+					}
+				}
+				assert.Equal(t, written, seen)
 				rig.Set(t, writer, "/elsewhere", "")
 				for changes, err := range s.Watch(ctx, "/m/k", store.WatchOptions{AfterRevision: written - 1}) {
 					assert.NoError(t, err)

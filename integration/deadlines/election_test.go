@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -54,14 +56,27 @@ func TestWritesRideOutTheLossOfTheLeader(t *testing.T) {
 			for name := range writers {
 				results[name] = map[string]error{}
 			}
-			for i, tick := 0, time.Tick(10*time.Millisecond); i < 600; i++ {
-				if <-tick; i == 100 {
+			// A client that has just seen slow writes is rightly slower to suspect the leader. So the fault
+			// waits until the last 50 ticks' writes were all prompt, or until it is clear that they never will be.
+			const interval, longestWait = 10 * time.Millisecond, 2000
+			var pending, calm atomic.Int64
+			for i, end, tick := 0, math.MaxInt, time.Tick(interval); i < end; i++ {
+				if <-tick; pending.Load() > 0 {
+					calm.Store(0)
+				}
+				if isCalm := calm.Add(1) > 50; end == math.MaxInt && (i >= 100 && isCalm || i == longestWait) {
+					end = i + 500
 					running.Go(func() { fault.strike(c.Members()[0]) })
 				}
 				for name, write := range writers {
+					pending.Add(1)
 					running.Go(func() {
-						key := fmt.Sprint("/", name, "/", i)
+						defer pending.Add(-1)
+						key, began := fmt.Sprint("/", name, "/", i), time.Now()
 						err := write(rig.Within(t, 8*time.Second), key)
+						if time.Since(began) > interval {
+							calm.Store(0)
+						}
 						mu.Lock()
 						defer mu.Unlock()
 						results[name][key] = err

@@ -294,12 +294,14 @@ func TestCutConnectionCostsAllReadersOfAViewOneList(t *testing.T) {
 	aboutTheSame(t, "bytes of one list, and after the cut", oneList, listed.Of(func() {
 		link.Cut()
 		link.Heal()
-		revision := rig.Set(t, writer, "/m/pods/new", "{}")
-		require.NoError(t, rig.Second(v.Read(rig.Within(t, rig.Patience), mirror.ReadOptions{MinRevision: revision})))
+		rig.Eventually(t, "the copy is compared with a list", func() bool { return listed.Total.Load() >= 2*oneList })
 		after := reads.Load()
 		rig.Eventually(t, "all have read again", func() bool { return reads.Load() > after+500 })
 		stop()
 	}))
+	// This comes last, because a reader that waits 250 ms for a write rightly lists from etcd.
+	revision := rig.Set(t, writer, "/m/pods/new", "{}")
+	require.NoError(t, rig.Second(v.Read(rig.Within(t, rig.Patience), mirror.ReadOptions{MinRevision: revision})))
 }
 
 // lateEvents holds up the events of watches while it is locked.

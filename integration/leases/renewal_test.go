@@ -94,7 +94,7 @@ func TestReleaseUnderAnEndedContext(t *testing.T) {
 
 	hold = rig.Acquire(t, s, "a", time.Hour)
 	c.Members()[0].Link().Freeze()
-	hurried, cancel := context.WithTimeout(hold.Context(), 200*time.Millisecond)
+	hurried, cancel := context.WithTimeout(hold.Context(), time.Second)
 	defer cancel()
 	began := time.Now()
 	require.ErrorIs(t, hold.Release(hurried), context.DeadlineExceeded)

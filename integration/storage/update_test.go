@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"strconv"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -59,65 +60,81 @@ func TestUpdateReportsTheKeyAsStored(t *testing.T) {
 	require.ErrorIs(t, rig.Second(s.Update(t.Context(), "k", rig.Increment, store.UpdateOptions{Guards: guards})), store.ErrGuardFailed)
 }
 
-// holdTurn starts an Update that keeps its turn until the returned function is
-// called, and then does last.
-func holdTurn(t *testing.T, s *store.Store, key string, last func(*mvccpb.KeyValue) (*store.Edit, error)) (finish func()) {
+// holdTurn starts an Update that keeps its turn until finish is called, and then does last. A function loses
+// its turn after 250 ms, which a busy machine can take. finish reports whether that is sure not to have happened.
+func holdTurn(t *testing.T, s *store.Store, key string, last func(*mvccpb.KeyValue) (*store.Edit, error)) (finish func() (kept bool)) {
 	t.Helper()
 	entered, proceed, done := make(chan struct{}), make(chan struct{}), make(chan struct{})
+	began, enter := time.Now(), sync.OnceFunc(func() { close(entered) })
 	go func() {
 		defer close(done)
 		defer func() { _ = recover() }()
 		_, _ = s.Update(t.Context(), key, func(current *mvccpb.KeyValue) (*store.Edit, error) {
-			close(entered)
+			enter()
 			<-proceed
 			return last(current)
 		}, store.UpdateOptions{})
 	}()
 	rig.Receive(t, entered)
-	return func() {
+	return func() bool {
 		close(proceed)
 		rig.Receive(t, done)
+		return time.Since(began) < 250*time.Millisecond
 	}
 }
 
 func TestGuessedValueDecidesNothing(t *testing.T) {
-	c, s := rig.Start(t)
-	rival := rig.Open(t, c.Config())
+	c, rival := rig.Start(t)
 	refusal := errors.New("not yet")
 	for key, verdict := range map[string]error{"error": refusal, "nil edit": nil} {
-		finish := holdTurn(t, s, key, rig.Always(&store.Edit{Value: []byte("guess")}))
 		var seen []string
-		queued := rig.Queue(t.Context(), t, func(ctx context.Context) error {
-			return rig.Second(s.Update(ctx, key, func(current *mvccpb.KeyValue) (*store.Edit, error) {
-				if seen = append(seen, string(current.Value)); len(seen) == 1 {
-					current.Value[0] = '!' // a private copy
-					assert.NoError(t, rig.Second(rival.Update(t.Context(), key, rig.Always(&store.Edit{Value: []byte("truth")}), store.UpdateOptions{})))
-					return nil, verdict
-				}
-				return &store.Edit{Value: []byte("done")}, nil
-			}, store.UpdateOptions{}))
+		var err error
+		rig.Eventually(t, "an Update has queued behind one that kept its turn", func() bool {
+			s := rig.Open(t, c.Config()) // one that has seen a turn run out makes the next ones shorter
+			rig.Set(t, rival, key, "before")
+			finish := holdTurn(t, s, key, rig.Always(&store.Edit{Value: []byte("guess")}))
+			seen = nil
+			queued := rig.Queue(t.Context(), t, func(ctx context.Context) error {
+				return rig.Second(s.Update(ctx, key, func(current *mvccpb.KeyValue) (*store.Edit, error) {
+					if seen = append(seen, string(current.Value)); len(seen) == 1 {
+						current.Value[0] = '!' // a private copy
+						assert.NoError(t, rig.Second(rival.Update(t.Context(), key, rig.Always(&store.Edit{Value: []byte("truth")}), store.UpdateOptions{})))
+						return nil, verdict
+					}
+					return &store.Edit{Value: []byte("done")}, nil
+				}, store.UpdateOptions{}))
+			})
+			kept := finish()
+			err = rig.Receive(t, queued)
+			return kept
 		})
-		finish()
-		require.NoError(t, rig.Receive(t, queued))
+		require.NoError(t, err)
 		assert.Equal(t, []string{"guess", "truth"}, seen)
 	}
-	_, err := s.Update(t.Context(), "k", func(*mvccpb.KeyValue) (*store.Edit, error) { return nil, refusal }, store.UpdateOptions{})
+	_, err := rival.Update(t.Context(), "k", func(*mvccpb.KeyValue) (*store.Edit, error) { return nil, refusal }, store.UpdateOptions{})
 	require.ErrorIs(t, err, refusal)
 }
 
 func TestQueuedUpdatesSurviveCancelsAndPanics(t *testing.T) {
-	_, s := rig.Start(t)
-	finish := holdTurn(t, s, "n", func(*mvccpb.KeyValue) (*store.Edit, error) { panic("in change") })
-	update := func(ctx context.Context) error {
-		return rig.Second(s.Update(ctx, "n", rig.Increment, store.UpdateOptions{}))
-	}
-	ctx, cancel := context.WithCancel(t.Context())
-	cancelled, patient := rig.Queue(ctx, t, update), rig.Queue(t.Context(), t, update)
-	cancel()
-	require.ErrorIs(t, rig.Receive(t, cancelled), context.Canceled)
-	finish()
-	require.NoError(t, rig.Receive(t, patient))
-	assert.Equal(t, "1", string(rig.Get(t, s, "n").Value))
+	c, reader := rig.Start(t)
+	var cancelledErr error
+	rig.Eventually(t, "Updates have queued behind one that kept its turn", func() bool {
+		s := rig.Open(t, c.Config()) // one that has seen a turn run out makes the next ones shorter
+		rig.Set(t, reader, "n", "0")
+		finish := holdTurn(t, s, "n", func(*mvccpb.KeyValue) (*store.Edit, error) { panic("in change") })
+		update := func(ctx context.Context) error {
+			return rig.Second(s.Update(ctx, "n", rig.Increment, store.UpdateOptions{}))
+		}
+		ctx, cancel := context.WithCancel(t.Context())
+		cancelled, patient := rig.Queue(ctx, t, update), rig.Queue(t.Context(), t, update)
+		cancel()
+		cancelledErr = rig.Receive(t, cancelled)
+		kept := finish()
+		require.NoError(t, rig.Receive(t, patient))
+		return kept
+	})
+	require.ErrorIs(t, cancelledErr, context.Canceled)
+	assert.Equal(t, "1", string(rig.Get(t, reader, "n").Value))
 }
 
 func TestChangeIsNotCalledAfterAnUnknownOutcome(t *testing.T) {

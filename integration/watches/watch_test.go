@@ -141,6 +141,7 @@ func TestUnreadWatchIsBoundedAndDelaysNoOther(t *testing.T) {
 	c, _ := rig.Start(t)
 	// The heap holds the embedded server too, so count what the client takes in.
 	cfg, received := rig.CountBytes(c)
+	seen, cfg := rig.CountTraffic(cfg)
 	s := rig.Open(t, cfg)
 	unread := rig.WatchInBackground(t, s, "/big/", store.WatchOptions{})
 	other := rig.WatchInBackground(t, s, "/small", store.WatchOptions{})
@@ -148,7 +149,12 @@ func TestUnreadWatchIsBoundedAndDelaysNoOther(t *testing.T) {
 	unread.Next(t)
 
 	keys := rig.Numbered("/big/", 200)
-	rig.Fill(t, c, keys, 1<<20)
+	rig.Fill(t, c, keys[:7], 1<<20)
+	rig.Eventually(t, "its queue is nearly full", func() bool { return received[0].Load() > 7<<20 })
+	before := seen.Count("cancelled watches and calls")
+	rig.Fill(t, c, keys[7:12], 1<<20)
+	rig.Eventually(t, "etcd is told to stop", func() bool { return seen.Count("cancelled watches and calls") > before })
+	rig.Fill(t, c, keys[12:], 1<<20)
 	written := rig.Set(t, s, "/small", "v")
 	assert.Equal(t, written, other.Next(t).Revision)
 	assert.Less(t, received[0].Load(), int64(16<<20))

@@ -8,7 +8,9 @@ import (
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/stats"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 )
 
@@ -37,6 +39,11 @@ func (s *Traffic) HandleRPC(_ context.Context, event stats.RPCStats) {
 			s.counts["asked for fragments"]++
 		} else if r.GetCancelRequest() != nil {
 			s.counts["open watches"]--
+			s.counts["cancelled watches and calls"]++
+		}
+	case *stats.End:
+		if status.Code(e.Error) == codes.Canceled {
+			s.counts["cancelled watches and calls"]++
 		}
 	case *stats.InPayload:
 		s.counts["bytes"] += e.Length
