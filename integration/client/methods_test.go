@@ -131,6 +131,11 @@ func TestEachMethodAnswersAsOnEtcdsClientWithoutAQuorum(t *testing.T) {
 					ctx = clientv3.WithRequireLeader(ctx)
 				}
 				results[n] = callMethod(ctx, []*clientv3.Client{peer, ours, late}[n], names[i])
+				// etcd gives up on some calls at the caller's deadline too, with an error of its own. That can
+				// reach etcd's client before the client's own timer has fired.
+				if deadline, _ := ctx.Deadline(); n == 0 && time.Now().After(deadline) {
+					results[n] = context.DeadlineExceeded.Error()
+				}
 			})
 			// On either client, the type of this error depends on whether the server sees the deadline pass first.
 			for n, result := range results {
