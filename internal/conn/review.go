@@ -77,8 +77,8 @@ func (m *member) observe(now time.Time) {
 		m.cluster.core.Observe(conn.state, conn.takeActivity(), now)
 		for call := range conn.calls {
 			if call.Kind != core.Stream {
-				conn.state.Awaits(call.Began, now)
-			} else if sent := call.unanswered.Load(); sent != nil && conn.state.Awaits(*sent, now) && !call.traffic.renewal {
+				m.cluster.core.Awaits(conn.state, call.Began, now)
+			} else if sent := call.unanswered.Load(); sent != nil && m.cluster.core.Awaits(conn.state, *sent, now) && !call.traffic.renewal {
 				call.unanswered.Store(nil) // etcd ignores some requests of a watch, so probe once and stop waiting
 			}
 		}

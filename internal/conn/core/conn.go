@@ -116,14 +116,17 @@ func (c *Core) Observe(conn *Conn, a Activity, now time.Time) {
 	conn.observe(a, now)
 }
 
-// Awaits records that a request on c, which left at sent, is still unanswered. It reports whether the
+// Awaits records that a request on conn, which left at sent, is still unanswered. It reports whether the
 // answer is overdue.
-func (c *Conn) Awaits(sent, now time.Time) bool {
-	overdue := c.late(sent, now)
-	if overdue && sent.After(c.waiting) {
-		c.waiting = sent
+func (c *Core) Awaits(conn *Conn, sent, now time.Time) bool {
+	if !conn.late(sent, now) {
+		return false
 	}
-	return overdue
+	c.wanted = now // the call may need another member, so those that have no leader must go on being probed
+	if sent.After(conn.waiting) {
+		conn.waiting = sent
+	}
+	return true
 }
 
 func (c *Conn) observe(a Activity, now time.Time) {

@@ -46,7 +46,7 @@ type Core struct {
 	best        rank // the best rank of any member, as of the last Step
 
 	calls            int       // how many calls have begun, in all
-	wanted           time.Time // when a call last began, or last failed to find a member
+	wanted           time.Time // when a call last began, was overdue, or failed to find a member
 	probeAllAt       time.Time // when ProbeAll was last called; earlier probes are out of date
 	behindSeen       time.Time // when a member last showed too low a revision
 	avoidLeaderUntil time.Time // until then, the leader is not preferred; see avoidLeaderFor

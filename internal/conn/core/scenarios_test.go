@@ -167,6 +167,23 @@ func TestElectionTakesBackOnlyEarlierWrites(t *testing.T) {
 	assert.False(t, later.ended() || upload.ended())
 }
 
+func TestLoneCallOnAFrozenLeaderMovesAsSoonAsALongElectionEnds(t *testing.T) {
+	w := settled(3)
+	w.nodes[0].frozen = true
+	for _, n := range w.nodes[1:] {
+		n.failure, n.leaderless = errNoLeader, true
+	}
+	get := w.call(w.nodes[0].links[0], SmallRead, 0)
+	w.run(2 * time.Second)
+	require.False(t, get.ended())
+
+	w.leader, w.term = 2, 4
+	for _, n := range w.nodes[1:] {
+		n.failure, n.leaderless = nil, false
+	}
+	assert.Less(t, w.until(time.Minute, get.ended), time.Second)
+}
+
 func TestMemberWithoutALeader(t *testing.T) {
 	w := settled(3)
 	n := w.nodes[1]
@@ -210,7 +227,7 @@ func TestLoadBalancerIsRedialledPastASickMember(t *testing.T) {
 	watch := w.call(streams, Stream, 0)
 	w.run(time.Second)
 	streams.blackHoled = true
-	streams.Awaits(w.now, w.now.Add(Tick))
+	w.core.Awaits(streams.Conn, w.now, w.now.Add(Tick))
 	assert.Less(t, w.until(time.Minute, watch.ended), 9*time.Second)
 	assert.Empty(t, n.Problem())
 }

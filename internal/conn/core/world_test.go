@@ -148,7 +148,7 @@ func (w *world) step() {
 			w.core.Observe(l.Conn, a, w.now)
 			for _, f := range l.flights {
 				if f.Kind != Stream {
-					l.Awaits(f.Began, w.now)
+					w.core.Awaits(l.Conn, f.Began, w.now)
 				}
 			}
 		}
