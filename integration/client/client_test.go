@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"path"
 	"regexp"
@@ -406,11 +405,8 @@ func TestClientMarksEveryKindOfWriteWhoseReplyIsLost(t *testing.T) {
 
 func TestClosingOnlyTheStoreEndsItsClients(t *testing.T) {
 	c, _ := rig.Start(t)
-	var dials atomic.Int64
-	s := rig.Open(t, rig.DialWith(c.Config(), func(ctx context.Context, address string) (net.Conn, error) {
-		dials.Add(1)
-		return rig.DialTCP(ctx, address)
-	}))
+	dials, cfg := rig.CountDials(c.Config())
+	s := rig.Open(t, cfg)
 	for range 20 {
 		require.NoError(t, rig.Second(rig.Must(s.Kubernetes()).KV.Get(t.Context(), "k", clientv3.WithCountOnly())))
 	}

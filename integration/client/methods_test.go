@@ -130,19 +130,16 @@ func TestEachMethodAnswersAsOnEtcdsClientWithoutAQuorum(t *testing.T) {
 				if requireLeader {
 					ctx = clientv3.WithRequireLeader(ctx)
 				}
-				results[n] = callMethod(ctx, []*clientv3.Client{peer, ours, late}[n], names[i])
+				result := callMethod(ctx, []*clientv3.Client{peer, ours, late}[n], names[i])
+				// On either client, the type of this error depends on whether the server sees the deadline pass first.
+				timedOut := strings.Contains(result, "DeadlineExceeded") || strings.HasSuffix(result, context.DeadlineExceeded.Error())
 				// etcd gives up on some calls at the caller's deadline too, with an error of its own. That can
 				// reach etcd's client before the client's own timer has fired.
-				if deadline, _ := ctx.Deadline(); n == 0 && time.Now().After(deadline) {
-					results[n] = context.DeadlineExceeded.Error()
+				if deadline, _ := ctx.Deadline(); timedOut || n == 0 && time.Now().After(deadline) {
+					result = "the deadline passed"
 				}
+				results[n] = result
 			})
-			// On either client, the type of this error depends on whether the server sees the deadline pass first.
-			for n, result := range results {
-				if strings.Contains(result, "DeadlineExceeded") || strings.HasSuffix(result, context.DeadlineExceeded.Error()) {
-					results[n] = "the deadline passed"
-				}
-			}
 			if lacksMethods && strings.Contains(results[0], "Unimplemented") {
 				continue // An older version refuses a method that it lacks at once, but ours wait for a leader first.
 			}

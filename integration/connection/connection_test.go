@@ -237,7 +237,8 @@ func TestFailoverCostsAMirrorNoList(t *testing.T) {
 	rig.Fill(t, c, rig.Numbered("/m/", keys), size)
 	cfg, received := rig.CountBytes(c)
 	s := rig.Open(t, cfg)
-	// Only a connection that is older than the copy can vouch for it.
+	// Only a connection that is older than the copy can vouch for it. rig.Healthy will not do here, because
+	// Status also calls a member healthy whose first probe is still on its way.
 	rig.Eventually(t, "each member has passed its first probe", func() bool {
 		return !slices.ContainsFunc(hidden.Of(s).Mirror.Cluster.Health(), func(m telemetry.MemberHealth) bool { return !m.Healthy })
 	})

@@ -80,11 +80,7 @@ func TestTokenFromAfterABackupIsReplaced(t *testing.T) {
 func TestRefusedCertificateIsOfferedEverLessOften(t *testing.T) {
 	rig.Slow(t)
 	t.Parallel()
-	var dials atomic.Int64
-	cfg := rig.DialWith(etcdtest.New(t, etcdtest.WithTLS()).Config(), func(ctx context.Context, to string) (net.Conn, error) {
-		dials.Add(1)
-		return rig.DialTCP(ctx, to)
-	})
+	dials, cfg := rig.CountDials(etcdtest.New(t, etcdtest.WithTLS()).Config())
 	cfg.TLS.Certificates = nil
 	assert.Equal(t, context.DeadlineExceeded, rig.Second(rig.NewClient(t, cfg).Get(rig.Within(t, 20*time.Second), "k")))
 	t.Log(dials.Load(), "handshakes")

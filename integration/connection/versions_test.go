@@ -2,7 +2,6 @@ package connection
 
 import (
 	"context"
-	"net"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -108,11 +107,7 @@ func TestConnectionThatFindsALeaderBeforeTheFirstIsKeptAndLearnsTheVersion(t *te
 		}
 		return 0
 	})
-	var dials atomic.Int64
-	cfg = rig.DialWith(cfg, func(ctx context.Context, address string) (net.Conn, error) {
-		dials.Add(1)
-		return rig.DialTCP(ctx, address)
-	})
+	dials, cfg := rig.CountDials(cfg)
 	// The first connection finds no leader and the later ones do, as at the end of an election, or behind a
 	// load balancer.
 	var first atomic.Pointer[grpc.ClientConn]

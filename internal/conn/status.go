@@ -89,7 +89,7 @@ func (c *Cluster) report(ctx context.Context, m *member) Report {
 		r.ClusterID = cmp.Or(c.core.ClusterID(), id) // some versions tell only root their status
 	}
 	switch {
-	case err != nil && (proof == nil || fault.ContextErr(ctx) == nil):
+	case err != nil && (proof == nil || fault.ContextErr(ctx) == nil): // if the proof used up the time, it is the cause
 		failure := fault.Classify(context.WithoutCancel(ctx), err)
 		r.Healthy, r.Err = r.Healthy && !failure.Transient, failure
 	case proof != nil:

@@ -37,12 +37,21 @@ func DialTCP(ctx context.Context, address string) (net.Conn, error) {
 	return new(net.Dialer).DialContext(ctx, "tcp", address)
 }
 
+// CountDials returns cfg with a count of the connections that it dials.
+func CountDials(cfg clientv3.Config) (*atomic.Int64, clientv3.Config) {
+	dials := new(atomic.Int64)
+	return dials, DialWith(cfg, func(ctx context.Context, address string) (net.Conn, error) {
+		dials.Add(1)
+		return DialTCP(ctx, address)
+	})
+}
+
 type countingConn struct {
 	net.Conn
 	received *atomic.Int64
 }
 
-// Read calls field under the Spy's lock.
+// Read counts the bytes that it reads.
 func (c countingConn) Read(b []byte) (int, error) {
 	n, err := c.Conn.Read(b)
 	c.received.Add(int64(n))
